@@ -1,0 +1,1 @@
+"""Quantities computed from fitted parameters or posterior draws."""

@@ -1,0 +1,87 @@
+"""A stack of mixtures: one for a fit, or one for each posterior draw."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxgmm.model.covariance import STRUCTURES, Structure
+from jaxgmm.model.parameters import Parameters, Units, standard_parameters
+from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.shapes import Array, Float, NDArray
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    structure: Structure
+    units: Units
+    parameters: Parameters
+    """NumPy arrays with any leading axes."""
+
+    @classmethod
+    def from_values(cls, weights: NDArray, means: NDArray, covariances: NDArray) -> "Ensemble":
+        """One mixture in the user's units, held in the cheapest structure that it has."""
+        dense = np.count_nonzero(covariances) > means.size
+        structure = STRUCTURES["full" if dense else "diag"]
+        centre = weights @ means
+        variances = np.diagonal(covariances, axis1=1, axis2=2) + (means - centre) ** 2
+        units = Units(centre, np.sqrt(weights @ variances))
+        return cls(structure, units, standard_parameters(structure, units, weights, means, covariances))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parameters.means.shape[:-2]
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def n_components(self) -> int:
+        return self.parameters.means.shape[-2]
+
+    @property
+    def n_columns(self) -> int:
+        return self.parameters.means.shape[-1]
+
+    def pick(self, flat_index: Array) -> "Ensemble":
+        """Members by their position in row-major order, without copying the others."""
+        parameters = self.parameters if self.shape else take(self.parameters, None)
+        return replace(self, parameters=take(parameters, np.unravel_index(flat_index, self.shape or 1)))
+
+    def thinned(self, most: int) -> "Ensemble":
+        """At most `most` members, evenly spread."""
+        return self.pick(np.linspace(0, self.size - 1, min(most, self.size)).round().astype(int))
+
+    def weights(self) -> Float[NDArray, "... K"]:
+        return np.exp(self.parameters.log_weights)
+
+    def means(self) -> Float[NDArray, "... K D"]:
+        return self.units.restore(self.parameters.means)
+
+    def covariances(self) -> Float[NDArray, "... K D D"]:
+        n_bytes = 3 * self.parameters.means.nbytes * self.n_columns
+        require_memory(n_bytes, "Dense covariances", "Keep fewer draws.")
+        return np.array(self.units.restore_covariances(self.structure, self.parameters))
+
+    def simulate(self, n: int, generator: np.random.Generator) -> Float[NDArray, "n D"]:
+        """Each row comes from its own randomly chosen member."""
+        rows = np.empty((n, self.n_columns))
+        piece = 2**22 // sum(leaf.size for leaf in jax.tree.leaves(self.pick(0).parameters)) + 1
+        if self.size == 1:
+            piece = max(piece, 2**18)
+        for start in range(0, n, piece):
+            count = min(piece, n - start)
+            members, member_of_row = np.unique(generator.integers(self.size, size=count), return_inverse=True)
+            log_weights, means, whitener = self.pick(members).parameters
+            gumbels = generator.gumbel(size=(count, self.n_components))
+            labels = (log_weights[member_of_row] + gumbels).argmax(1)
+            roots = self.structure.root(whitener)
+            noise = generator.standard_normal((count, self.n_columns))
+            for k in range(self.n_components):
+                mine = np.flatnonzero(labels == k)
+                member = member_of_row[mine] if self.size > 1 else 0
+                offsets = self.structure.whiten(roots[member, k % roots.shape[1]], noise[mine])
+                rows[start + mine] = self.units.restore(means[member, k] + offsets)
+        return rows

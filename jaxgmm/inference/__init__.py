@@ -1,0 +1,1 @@
+"""Algorithms, and the driver that runs many copies of one."""

@@ -1,0 +1,265 @@
+"""The one loop that runs many chains or restarts: warm-up, thinning, precision and progress."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from tqdm.auto import tqdm
+
+from jaxgmm.inference.kernel import Kernel
+from jaxgmm.inference.placement import Placement
+from jaxgmm.model.data import NO_DATA
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import TOLERANCE, Arithmetic, Ladder, rounding_error, step_down_error
+from jaxgmm.model.problem import Problem
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import concatenate, select, take
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.numerics.programs import Program, in_threads
+from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
+
+_ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
+_BUFFER_BYTES = 2**20
+_EASE_EVERY = 16  # steps between chances to return to cheaper arithmetic
+
+
+class Checkpoint(NamedTuple):
+    """All that is needed to continue. Step t of a chain draws from ``offset_key(its key, t)``."""
+
+    states: PyTree
+    keys: Int[NDArray, "C 2"]
+    rungs: Int[NDArray, " C"]
+    """Each chain's position on the ladder of arithmetics."""
+    step: Int[NDArray, ""]
+
+
+class Schedule(NamedTuple):
+    """After `n_warmup` steps, keep the last of every `thin`, `n_kept` times."""
+
+    n_warmup: int
+    n_kept: int
+    thin: int = 1
+
+    def require_possible(self, n_chains: int, record: PyTree, advice: str, done: int = 0) -> None:
+        n_steps = done + self.n_warmup + self.n_kept * self.thin
+        # Searching for starts briefly holds the equivalent of some tens of records.
+        n_bytes = n_chains * (self.n_kept + 30) * record_bytes(record)
+        require_memory(n_bytes, f"Keeping {self.n_kept:,} steps of {n_chains:,} runs", advice)
+        if n_steps >= 2**31:
+            raise ValueError(f"A run can take at most {2**31 - 1:,} steps, not {n_steps:,}.")
+
+
+class Outcome(NamedTuple):
+    checkpoint: Checkpoint
+    records: PyTree
+    """Leaves are `[chain, kept step, ...]`."""
+    interrupted: bool
+
+
+@dataclass(frozen=True)
+class Driver:
+    kernel: Kernel
+    problem: Problem
+    placement: Placement
+    ladder: Ladder
+
+    def start(self, keys: Int[NDArray, "C 2"], parameters: Parameters) -> Checkpoint:
+        """Begin each chain at its own parameters, in arithmetic that can score them."""
+        kernel, problem = self.kernel, self.problem
+        # The bound reads only the shape of the rows, which therefore stay on their device.
+        data = problem.data._replace(total_weight=np.asarray(problem.data.total_weight))
+        problem = jax.device_get(problem._replace(data=NO_DATA))._replace(data=data)
+        too_coarse = [
+            rounding_error(kernel.structure, arithmetic, problem, parameters) > TOLERANCE
+            for arithmetic in self.ladder[:-1]
+        ]
+        states = kernel.first_states(keys, parameters, self.problem, self.placement)
+        return Checkpoint(states, keys, np.sum(too_coarse, axis=0), np.int64(0))
+
+    def compile(self) -> None:
+        """Compile the loop for the cheapest arithmetic, ahead of `run`."""
+        size = self.placement.group_size
+        keys = np.zeros((size, 2), np.uint32)
+        blank = take(take(self.kernel.empty_parameters(self.problem), None), np.zeros(size, int))
+        states = self.kernel.first_states(keys, blank, self.problem, self.placement)
+        self.loop(0).compile((states, keys), self.problem, np.zeros(4, np.int32), np.float64(0))
+
+    def loop(self, rung: int) -> Program:
+        kernel = self.kernel.without_values()
+        return self.placement.program(_loop, kernel, self.ladder[rung], self.capacity)
+
+    @cached_property
+    def capacity(self) -> int:
+        """Records that one call can bring back from the device."""
+        group_bytes = self.placement.group_size * record_bytes(self.kernel.empty_record(self.problem))
+        return min(_BUFFER_BYTES // group_bytes + 1, 1024)
+
+    def run(
+        self, checkpoint: Checkpoint, schedule: Schedule, progress: bool | None = False
+    ) -> Outcome:
+        """Advance every chain, until the schedule ends, all have finished, or Ctrl-C."""
+        n_chains, step = len(checkpoint.keys), int(checkpoint.step)
+        first_kept = step + schedule.n_warmup
+        end = first_kept + schedule.n_kept * schedule.thin
+        members = self.placement.groups(n_chains)
+        groups = [
+            _Group(chains, take(checkpoint.states, chains), checkpoint.rungs[chains].max(), False)
+            for chains in members
+        ]
+        pace = self._pace(len(groups))
+        run = _Run(self, checkpoint.keys, first_kept, schedule)
+        interrupted = False
+        bar = tqdm(
+            total=end - step,
+            unit="step",
+            leave=False,
+            disable=None if progress is None else not progress,
+            delay=2 if progress is None else 0,
+        )
+        try:
+            while step < end and not all(group.finished for group in groups):
+                stop = min(step + pace, end)
+                if stop > first_kept:  # stop on a kept step, from which a run can resume
+                    stop += (first_kept - stop) % schedule.thin
+                work = partial(run.advance, step, stop)
+                groups, step = in_threads(work, groups, self.placement.n_workers), stop
+                bar.update(step - int(checkpoint.step) - bar.n)
+        except KeyboardInterrupt:
+            if step <= first_kept:
+                raise
+            interrupted = True
+        finally:
+            bar.close()
+        states = take(concatenate([jax.device_get(g.states) for g in groups]), slice(n_chains))
+        rungs = np.repeat([group.rung for group in groups], self.placement.group_size)[:n_chains]
+        n_kept = max(step - first_kept, 0) // schedule.thin
+        records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), run.records)
+        return Outcome(Checkpoint(states, checkpoint.keys, rungs, np.int64(step)), records, interrupted)
+
+    def _pace(self, n_groups: int) -> int:
+        """Steps in a round. Results do not depend on it, so a rough cost will do."""
+        n_blocks, width, block_size = self.problem.data.rows.shape
+        nanoseconds = self.kernel.step_cost(n_blocks * block_size, width - 1)
+        nanoseconds *= n_groups * self.placement.group_size / self.placement.n_workers
+        if self.placement.device.platform != "cpu":
+            nanoseconds /= 200
+        return int(_ROUND_SECONDS * 1e9 / (nanoseconds + 2e4)) + 1
+
+
+class _Group(NamedTuple):
+    chains: Int[NDArray, " group"]
+    states: PyTree
+    rung: int
+    finished: bool
+
+
+class _Run:
+    """One call of `Driver.run`: the compiled loop, and the host arrays that it fills."""
+
+    def __init__(
+        self, driver: Driver, keys: NDArray, first_kept: int, schedule: Schedule
+    ) -> None:
+        self.driver, self.keys, self.first_kept, self.thin = driver, keys, first_kept, schedule.thin
+        self.records = jax.tree.map(
+            lambda leaf: np.empty((schedule.n_kept, len(keys), *leaf.shape), leaf.dtype), driver.kernel.empty_record(driver.problem)
+        )
+
+    def advance(self, step: int, stop: int, group: _Group) -> _Group:
+        driver, thin = self.driver, self.thin
+        chains, states, rung, finished = group
+        real = slice(chains[0], chains[-1] + 1)
+        while step < stop and not finished:
+            slot = max(step - self.first_kept, 0) // thin
+            origin = self.first_kept + slot * thin
+            span = np.array([step, min(stop, origin + driver.capacity * thin), origin, thin], np.int32)
+            ease_below = np.float64(step_down_error(driver.ladder, rung))
+            loop = driver.loop(rung)
+            result = jax.device_get(loop((states, self.keys[chains]), driver.problem, span, ease_below))
+            states, step, finished = result.states, int(result.step), bool(result.finished)
+            count = max(step - origin, 0) // thin
+            for host, buffer in zip(*map(jax.tree.leaves, (self.records, result.buffer)), strict=True):
+                host[slot : slot + count, real] = buffer[:count, : real.stop - real.start]
+            rung -= int(result.overprecise)
+            if result.imprecise:
+                rung += 1
+                if rung == len(driver.ladder):
+                    raise FloatingPointError(precision_message(driver.ladder[-1]))
+        return _Group(chains, states, rung, finished)
+
+
+class _Carry(NamedTuple):
+    states: PyTree
+    buffer: PyTree
+    step: Int[Array, ""]
+    imprecise: Array
+    overprecise: Array
+    finished: Array
+
+
+def _loop(
+    kernel: Kernel,
+    arithmetic: Arithmetic,
+    capacity: int,
+    chains: tuple[PyTree, Int[Array, "group 2"]],
+    problem: Problem,
+    span: Int[Array, "4"],
+    ease_below: Float[Array, ""],
+) -> _Carry:
+    """Run until `stop`, or until the arithmetic should change.
+
+    A step that was too imprecise is undone. Changes depend only on the chains' own history, so
+    the draws are the same however a run is cut into calls.
+    """
+    states, keys = chains
+    start, stop, origin, thin = span
+
+    def one_chain(key: random.Key, state: PyTree, step: Array) -> tuple[PyTree, ...]:
+        state, info = kernel.advance(random.offset_key(key, step), state, problem, arithmetic)
+        return state, kernel.record(state, info), info.rounding_error, kernel.finished(state)
+
+    def body(carry: _Carry) -> _Carry:
+        stepped = jax.vmap(one_chain, (0, 0, None))(keys, carry.states, carry.step)
+        states, record, error, finished = stepped
+        imprecise = ~(error <= TOLERANCE).all()
+        # A step that is not kept writes to the slot that the next kept step overwrites.
+        slot = lax.div(jnp.maximum(carry.step - origin, 0), thin)
+        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        return _Carry(
+            select(imprecise, carry.states, states),
+            jax.tree.map(write, carry.buffer, record),
+            carry.step + ~imprecise,
+            imprecise,
+            (error < ease_below).all() & (lax.rem(carry.step, np.int32(_EASE_EVERY)) == 0),
+            finished.all() & ~imprecise,
+        )
+
+    buffer = jax.tree.map(
+        lambda leaf: jnp.empty((capacity, len(keys), *leaf.shape), leaf.dtype),
+        kernel.empty_record(problem),
+    )
+    return lax.while_loop(
+        lambda carry: (carry.step < stop) & ~(carry.imprecise | carry.overprecise | carry.finished),
+        body,
+        _Carry(states, buffer, start, np.False_, np.False_, np.False_),
+    )
+
+
+def record_bytes(record: PyTree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(record))
+
+
+def precision_message(arithmetic: Arithmetic) -> str:
+    advice = (
+        "Leave dtype unset, so that float64 is used where it is needed."
+        if arithmetic.dtype == "float32"
+        else "Drop columns that copy or nearly copy others, check for wild values, or give a "
+        "prior with a larger scale."
+    )
+    return (
+        f"A component became too thin, or too nearly singular, for {arithmetic.dtype} to keep "
+        f"log densities and variances within {TOLERANCE:g}. {advice}"
+    )

@@ -1,0 +1,175 @@
+"""Expectation-maximisation, for maximum likelihood or MAP."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.inference.kernel import Info, Kernel
+from jaxgmm.model import conjugate, hyper, rows
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import TOLERANCE, Arithmetic, rounding_error
+from jaxgmm.model.prior import Hyper, Prior
+from jaxgmm.model.problem import Problem
+from jaxgmm.model.statistics import Statistics, complete_log_likelihood
+from jaxgmm.model.table import Table
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import select
+from jaxgmm.shapes import Array, Bool, Float, Int
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    CONVERGED = 1
+    OUT_OF_STEPS = 2
+    SINGULAR = 3
+    IMPRECISE = 4
+
+
+class EMState(NamedTuple):
+    """Once `status` leaves RUNNING nothing changes, and the scores belong to `parameters`."""
+
+    parameters: Parameters
+    hyper: Hyper | None
+    log_likelihood: Float[Array, ""]
+    objective: Float[Array, ""]
+    """The log-likelihood plus, with a prior, its log density up to a constant."""
+    n_iter: Int[Array, ""]
+    status: Int[Array, ""]
+    max_iter: Int[Array, ""]
+    tol: Float[Array, ""]
+
+
+@dataclass(frozen=True)
+class EM(Kernel):
+    """EM: maximum likelihood, or MAP when given a `prior`. `step` ignores its key.
+
+    A run whose covariance collapses stops there, with ``state.status == Status.SINGULAR``.
+    """
+
+    def complete_prior(self) -> Prior | None:
+        if self.prior and np.min(self.prior.concentration) < 1:
+            raise ValueError(
+                "With a concentration below 1 the posterior has no mode, as it grows without "
+                "bound when a weight nears 0. Use a concentration of at least 1, or gm.sample."
+            )
+        return self.prior
+
+    def n_parameters(self, n_columns: int) -> int:
+        sizes = {
+            "weights": self.n_components - 1,
+            "means": self.n_components * n_columns,
+            "covariances": self.structure.n_parameters(self.n_components, n_columns),
+        }
+        return sum(size for part, size in sizes.items() if part not in (self.fixed or {}))
+
+    def require_enough_rows(self, table: Table) -> None:
+        n_rows, n_columns = table.values.shape
+        if self.prior or "covariances" in (self.fixed or {}):
+            return
+        n_groups = len(self.structure.pool_components(np.ones(self.n_components)))
+        needed = n_groups * self.structure.width(n_columns)
+        needed += 0 if "means" in (self.fixed or {}) else self.n_components
+        if n_rows < needed:
+            raise ValueError(
+                f"x has {n_rows} rows, but maximum likelihood for {self.n_components} components "
+                f"with {self.covariance_type} covariances of {n_columns} columns needs at least "
+                f"{needed}. Use fewer components, or prior=gm.Prior() for a MAP estimate."
+            )
+
+    def first_state(self, key: random.Key, parameters: Parameters, problem: Problem) -> EMState:
+        zero = np.zeros((), parameters.means.dtype)
+        initial = problem.prior and problem.prior.initial
+        counters = np.int32(0), np.int32(Status.RUNNING), np.int32(2**31 - 1)
+        return EMState(parameters, initial, zero - np.inf, zero - np.inf, *counters, zero)
+
+    def advance(
+        self, key: random.Key, state: EMState, problem: Problem, arithmetic: Arithmetic
+    ) -> tuple[EMState, Info]:
+        structure, old = self.structure, state.parameters
+        statistics, log_likelihood = rows.pass_over_rows(
+            structure, arithmetic, old, problem, rows.expected_shares
+        )
+        new, new_hyper = self._maximise(statistics, state, problem)
+        penalty = self._log_prior(old, state.hyper, problem)
+        # The rise in EM's own lower bound. It is quadratic in the step, so rounding that would
+        # swamp a difference of log-likelihoods leaves it intact.
+        gain = self._log_prior(new, new_hyper, problem) - penalty
+        gain += complete_log_likelihood(structure, new, statistics)
+        gain -= complete_log_likelihood(structure, old, statistics)
+        error = rounding_error(structure, arithmetic, problem, new, statistics)
+        trusted = error <= TOLERANCE
+        outcomes = {
+            Status.OUT_OF_STEPS: state.n_iter >= state.max_iter,
+            Status.SINGULAR: self._collapsed(new, statistics, trusted, problem),
+            Status.IMPRECISE: ~trusted & arithmetic.centred,
+            Status.CONVERGED: (state.tol > 0) & (gain < state.tol * problem.data.total_weight),
+        }
+        status = jnp.int32(Status.RUNNING)
+        for outcome, happened in reversed(outcomes.items()):
+            status = jnp.where(happened, np.int32(outcome), status)
+        status = jnp.where(self.finished(state), state.status, status)
+        scored = state._replace(
+            log_likelihood=log_likelihood, objective=log_likelihood + penalty, status=status
+        )
+        moved = scored._replace(parameters=new, hyper=new_hyper, n_iter=state.n_iter + 1)
+        relied_on = (status <= Status.CONVERGED) & ~self.finished(state)
+        info = Info(old, log_likelihood, statistics.counts, jnp.where(relied_on, error, 0))
+        return select(status == Status.RUNNING, moved, scored), info
+
+    def record(self, state: EMState, info: Info) -> Float[Array, ""]:
+        return state.objective
+
+    def empty_record(self, problem: Problem) -> Float[Array, ""]:
+        return np.zeros(())
+
+    def finished(self, state: EMState) -> Bool[Array, ""]:
+        return state.status != Status.RUNNING
+
+    def _maximise(
+        self, statistics: Statistics, state: EMState, problem: Problem
+    ) -> tuple[Parameters, Hyper | None]:
+        structure, prior, fixed = self.structure, problem.prior, problem.fixed
+        if prior is not None and state.hyper is not None:
+            conditional = conjugate.update(structure, prior, state.hyper, fixed, statistics)
+            parameters = conjugate.mode(structure, conditional, fixed)
+            return parameters, hyper.mode(structure, prior, state.hyper, parameters)
+        counts, means, scatter = statistics
+        if fixed.means is not None:
+            scatter += structure.outer(counts[:, None] * (means - fixed.means), means - fixed.means)
+        sizes = structure.expand(structure.pool_counts(counts, means.shape[1]))
+        # Far too small to move a sound variance, this keeps a collapsed one measurable.
+        ridge = structure.from_diagonal(1e-4 * self._least_variance(problem))
+        whitener = structure.whitener(structure.pool(scatter) / sizes + ridge)
+        log_weights = jnp.log(counts / counts.sum())
+        return Parameters(log_weights, means, whitener).replace_fixed(fixed), None
+
+    def _log_prior(self, parameters: Parameters, learned: Hyper | None, problem: Problem) -> Array:
+        if problem.prior is None or learned is None:
+            return 0.0
+        given = conjugate.log_prior(self.structure, problem.prior, learned, problem.fixed, parameters)
+        return given + hyper.log_density(self.structure, problem.prior, learned)
+
+    def _least_variance(self, problem: Problem) -> Float[Array, " D"]:
+        """A hundredth of the rounding variance: anything thinner fits the rounding, not the data."""
+        columns = problem.columns
+        least = jnp.minimum(columns.resolution**2 / 1200, columns.variance / 1000)
+        return self.structure.average_columns(least)
+
+    def _collapsed(
+        self, parameters: Parameters, statistics: Statistics, trusted: Array, problem: Problem
+    ) -> Bool[Array, ""]:
+        if problem.prior is not None:
+            return jnp.array(False)
+        structure, n_columns = self.structure, parameters.means.shape[1]
+        vanished = (statistics.counts < 1e-12 * problem.data.total_weight).any()
+        if problem.fixed.whitener is not None:
+            return vanished
+        precision = structure.precision_diagonal(parameters.whitener)
+        thin = (precision * self._least_variance(problem) > 1).any()
+        # With too few rows for a covariance, finer arithmetic could not help.
+        rows_held = structure.pool_components(statistics.counts) * problem.data.rows_per_weight
+        starved = (rows_held < structure.width(n_columns) + 0.5).any()
+        return vanished | jnp.where(trusted, thin, starved)

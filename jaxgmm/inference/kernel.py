@@ -1,0 +1,187 @@
+"""What every algorithm shares: its options, its input, and its `init` and `step`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.inference.placement import Placement
+from jaxgmm.inference.seeding import seed_parameters
+from jaxgmm.model import precision
+from jaxgmm.model.covariance import STRUCTURES, Structure
+from jaxgmm.model.data import describe_columns
+from jaxgmm.model.parameters import Parameters, standard_parameters
+from jaxgmm.model.precision import Arithmetic
+from jaxgmm.model.prior import Prior, standard_prior
+from jaxgmm.model.problem import Problem, read_parts, require_spread
+from jaxgmm.model.table import Table, read_table
+from jaxgmm.model.tiling import choose_tile
+from jaxgmm.model.validation import as_choice, as_count
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import is_traced, take
+from jaxgmm.shapes import Array, Bool, Float, NDArray, PyTree
+
+
+class Info(NamedTuple):
+    """What a step learned about the parameters that it scored."""
+
+    parameters: Parameters
+    log_likelihood: Float[Array, ""]
+    counts: Float[Array, " K"]
+    """Rows allocated to each component."""
+    rounding_error: Float[Array, ""]
+    """A bound on the step's error in log densities and relative variances; at most 1e-3 is good."""
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """An algorithm as pure functions, for use under `jit`, `vmap` and `scan`."""
+
+    n_components: int
+    _: KW_ONLY
+    covariance_type: str = "full"
+    prior: Prior | None = None
+    fixed: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
+        as_choice(self.covariance_type, "covariance_type", STRUCTURES)
+        self._check_prior()
+
+    @property
+    def structure(self) -> Structure:
+        return STRUCTURES[self.covariance_type]
+
+    def prepare(self, x: Any, *, n_chains: int = 1) -> Problem:
+        """Standardise rows once, for `init` and `step`; `n_chains` sizes the blocks.
+
+        Call it outside `jit` where you can: it then checks the rows and works in float64.
+        """
+        if isinstance(x, Problem):
+            return x
+        table = Table(x.reshape(len(x), -1).astype(float), None) if is_traced(x) else read_table(x)
+        tile = choose_tile(self.structure, self.n_components, table.values.shape, n_chains)
+        return self.make_problem(table).with_rows(table, tile.block_size)
+
+    def init(self, key: Array, data: Any, start: Any = None) -> PyTree:
+        """The first state: from `start`, a `Mixture`, or else from greedy k-means++ seeds."""
+        problem = jax.tree.map(jnp.asarray, self.prepare(data))
+        words = random.key_words(key)
+        if start is None:
+            parameters = seed_parameters(self.structure, self.n_components, words, problem, 0)
+        else:
+            parameters = jax.tree.map(jnp.asarray, self.read_start(start, problem))
+        return self.first_state(words, parameters, problem)
+
+    def step(self, key: Array, state: PyTree, data: Any) -> tuple[PyTree, Info]:
+        """Advance once. The step is redone in exact arithmetic if float32 would lose accuracy."""
+        problem = jax.tree.map(jnp.asarray, self.prepare(data))
+        words = random.key_words(key)
+        quick = self.advance(words, state, problem, precision.SINGLE)
+        error = jnp.maximum(
+            quick[1].rounding_error,
+            precision.rounding_error(self.structure, precision.SINGLE, problem, state.parameters),
+        )
+        return lax.cond(
+            _any_in_batch(error > precision.TOLERANCE),
+            lambda: self.advance(words, state, problem, precision.CENTRED),
+            lambda: quick,
+        )
+
+    def unpack(self, parameters: Parameters, data: Any) -> tuple[Array, Array, Array]:
+        """Weights, means and dense covariances in the user's units, for any leading axes."""
+        units = self.prepare(data).columns.units
+        covariances = units.restore_covariances(self.structure, parameters)
+        return jnp.exp(parameters.log_weights), units.restore(parameters.means), covariances
+
+    @abstractmethod
+    def first_state(self, key: random.Key, parameters: Parameters, problem: Problem) -> PyTree: ...
+
+    @abstractmethod
+    def advance(
+        self, key: random.Key, state: PyTree, problem: Problem, arithmetic: Arithmetic
+    ) -> tuple[PyTree, Info]:
+        """One step in the given arithmetic."""
+
+    @abstractmethod
+    def record(self, state: PyTree, info: Info) -> PyTree:
+        """What a run keeps from a step, given the state that the step returned."""
+
+    @abstractmethod
+    def empty_record(self, problem: Problem) -> PyTree:
+        """NumPy zeros shaped as `record`, which sizes a run before anything is traced."""
+
+    def empty_parameters(self, problem: Problem) -> Parameters:
+        means = np.zeros((self.n_components, len(problem.columns.variance)))
+        whitener = self.structure.pool(self.structure.from_diagonal(means))
+        return Parameters(means[:, 0], means, whitener)
+
+    def first_states(
+        self, keys: NDArray, parameters: Parameters, problem: Problem, placement: Placement
+    ) -> PyTree:
+        """`first_state` for many chains. Here only the parameters differ, so nothing compiles."""
+        shared = jax.device_get(self.first_state(keys[0], take(parameters, 0), problem))
+        stacked = jax.tree.map(lambda leaf: np.repeat(leaf[None], len(keys), axis=0), shared)
+        return stacked._replace(parameters=parameters)
+
+    def step_cost(self, n_rows: int, n_columns: int) -> float:
+        """Rough nanoseconds for one step of one chain on one core."""
+        n_features = self.structure.n_features(n_columns)
+        algebra = 150 + n_features * (20 + self.structure.width(n_columns) / 4)
+        return self.n_components * (n_rows * (2 + n_features / 20) + algebra)
+
+    def finished(self, state: PyTree) -> Bool[Array, ""]:
+        return jnp.array(False)
+
+    def complete_prior(self) -> Prior | None:
+        return self.prior or Prior()
+
+    def make_problem(self, table: Table) -> Problem:
+        """A problem that still lacks its rows."""
+        x, structure = table.values, self.structure
+        if not len(x):
+            raise ValueError("x has no rows.")
+        fixed = read_parts(self.fixed or {}, "fixed", structure, self.n_components, x.shape[1])
+        prior = self.complete_prior()
+        columns = describe_columns(structure, table)
+        if not is_traced(x) and "covariances" not in fixed and (not prior or prior.scale is None):
+            require_spread(table, structure, columns)
+        return Problem(
+            columns,
+            prior and standard_prior(prior, structure, self.n_components, columns, fixed),
+            standard_parameters(structure, columns.units, **fixed),
+        )
+
+    def read_start(self, start: Any, problem: Problem) -> Parameters:
+        names = ("weights", "means", "covariances")
+        if not all(hasattr(start, name) for name in names):
+            raise TypeError(f"init must be a Mixture, not {type(start).__name__}.")
+        units = problem.columns.units
+        parts = {name: getattr(start, name) for name in names}
+        parts = read_parts(parts, "init", self.structure, self.n_components, len(units.scale))
+        return standard_parameters(self.structure, units, **parts).replace_fixed(problem.fixed)
+
+    def without_values(self) -> Self:
+        """The same compiled code: a `Problem` carries the prior's and the fixed values."""
+        return replace(self, prior=None, fixed=None)
+
+    def _check_prior(self) -> None:
+        if not isinstance(self.prior, Prior | None):
+            hint = ' A NumPyro function needs method="hmc".' if callable(self.prior) else ""
+            raise TypeError(f"prior must be a jaxgmm.Prior, not {self.prior!r}.{hint}")
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Under `vmap`, one flag for the whole batch, so that `cond` still runs only one branch."""
+    return flag
+
+
+@_any_in_batch.def_vmap
+def _any_in_batch_rule(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return _any_in_batch(flag.any()), False

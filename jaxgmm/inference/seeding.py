@@ -1,0 +1,67 @@
+"""First guesses, from rows picked in several ways."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.data import Data
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.problem import Problem
+from jaxgmm.numerics import random
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.shapes import Array, Float, Int
+
+N_STYLES = 4
+_MOST_ROWS = 2**14
+
+
+def seed_parameters(
+    structure: Structure, n_components: int, key: random.Key, problem: Problem, style: Int[Array, ""]
+) -> Parameters:
+    """Put equal components on chosen rows.
+
+    Style 0 is greedy k-means++ and style 1 plain k-means++. Styles 2 and 3 pick rows uniformly,
+    which finds optima that spread-out seeds miss; style 3 also starts with wide components.
+    """
+    x, weights = _some_rows(key, problem.data)
+    n_trials = 2 + int(math.log(n_components))
+
+    def add_seed(carry: tuple[Array, Array], uniforms: Array) -> tuple[tuple, Array]:
+        nearest, residuals = carry
+        by_distance = (style < 2) & (0 < nearest.max()) & (nearest[0] < jnp.inf)
+        trials = x[:, _pick(jnp.where(by_distance, nearest * weights, weights), uniforms)]
+        distances = small_sum((x[:, None] - trials[..., None]) ** 2, 0)
+        costs = (jnp.minimum(distances, nearest) * weights).sum(1)
+        best = jnp.where(by_distance & (style == 0), costs.argmin(), 0)
+        seed, closer = trials[:, best], distances[best] < nearest
+        residuals = jnp.where(closer, (x - seed[:, None]) ** 2, residuals)
+        return (jnp.minimum(distances[best], nearest), residuals), seed
+
+    start = (jnp.full_like(weights, jnp.inf), jnp.zeros_like(x))
+    (_, residuals), means = lax.scan(add_seed, start, random.uniform(key, (n_components, n_trials)))
+    columns = problem.columns
+    # A row lies about twice as far from a seed, in variance, as from its cluster's centre.
+    within = (residuals * weights).sum(1) / weights.sum() / 2 + columns.resolution**2 / 12
+    variance = structure.average_columns(jnp.where(style == 3, columns.variance, within))
+    diagonal = 1 / jnp.sqrt(jnp.where(variance > 0, variance, 1))
+    n_groups = len(structure.pool_components(np.ones(n_components)))
+    whitener = structure.from_diagonal(jnp.tile(diagonal, (n_groups, 1)))
+    log_weights = jnp.full(n_components, -math.log(n_components), x.dtype)
+    return Parameters(log_weights, means, whitener).replace_fixed(problem.fixed)
+
+
+def _some_rows(key: random.Key, data: Data) -> tuple[Float[Array, "D M"], Float[Array, " M"]]:
+    rows = jnp.swapaxes(data.rows, 0, 1).reshape(data.rows.shape[1], -1)
+    weights = rows[0] if data.weights is None else data.weights.ravel()
+    if len(weights) <= 2 * _MOST_ROWS:
+        return rows[1:], weights
+    chosen = (random.uniform(key, (_MOST_ROWS,), random.Stream.SUBSET) * len(weights)).astype(int)
+    return rows[1:, chosen], weights[chosen]
+
+
+def _pick(masses: Float[Array, " M"], uniforms: Float[Array, " T"]) -> Int[Array, " T"]:
+    cumulative = jnp.cumsum(masses)
+    return (cumulative < uniforms[:, None] * cumulative[-1]).sum(1)

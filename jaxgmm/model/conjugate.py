@@ -1,0 +1,121 @@
+"""The conjugate update, and draws and modes of the distribution that it gives."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.prior import Hyper, StandardPrior
+from jaxgmm.model.statistics import Statistics
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.shapes import Array, Float
+
+
+class Conditional(NamedTuple):
+    """The Dirichlet and normal-inverse-Wishart distribution of the parameters, given labels."""
+
+    concentration: Float[Array, " K"]
+    mean: Float[Array, "K D"]
+    mean_variance: Float[Array, " K"]
+    """The reciprocal of the mean precision; zero when the means are fixed."""
+    dof: Float[Array, " G"]
+    scale: Float[Array, "G *matrix"]
+
+
+def update(
+    structure: Structure,
+    prior: StandardPrior,
+    hyper: Hyper,
+    fixed: Parameters,
+    statistics: Statistics,
+) -> Conditional:
+    counts = statistics.counts
+    mean, variance = (
+        (prior.mean, 1 / hyper.mean_precision) if fixed.means is None else (fixed.means, 0)
+    )
+    prior_share = 1 / (1 + counts * variance)
+    offsets = statistics.means - mean
+    surprise = structure.outer((counts * prior_share)[:, None] * offsets, offsets)
+    return Conditional(
+        concentration=prior.concentration + counts,
+        mean=statistics.means - prior_share[:, None] * offsets,
+        mean_variance=variance * prior_share,
+        dof=posterior_dof(structure, prior, counts),
+        scale=hyper.scale + structure.pool(statistics.scatter + surprise),
+    )
+
+
+def posterior_dof(structure: Structure, prior: StandardPrior, counts: Array) -> Float[Array, " G"]:
+    return prior.dof + structure.pool_counts(counts, prior.mean.shape[1])
+
+
+def gamma_shapes(structure: Structure, prior: StandardPrior, counts: Array) -> tuple[Array, Array]:
+    """Shapes of the gamma variables behind the weights and the covariances."""
+    dof = posterior_dof(structure, prior, counts)
+    return prior.concentration + counts, structure.bartlett_dofs(dof, prior.mean.shape[1]) / 2
+
+
+def draw(
+    structure: Structure,
+    conditional: Conditional,
+    fixed: Parameters,
+    log_gammas: tuple[Array, Array],
+    normals: tuple[Float[Array, "K D"], Float[Array, "G *matrix"]],
+) -> Parameters:
+    """Turn standard variables into a draw of the parameters."""
+    log_masses, log_half_chi_squares = log_gammas
+    whitener = fixed.whitener
+    if whitener is None:
+        # A vague prior can give an empty component a variance past the range of floats. Capped
+        # here, it stays finite, and is still far too wide ever to claim a row.
+        least = 0.3 * jnp.log(jnp.finfo(log_masses.dtype).tiny.item())
+        chi = jnp.exp(jnp.maximum(log_half_chi_squares, jnp.maximum(least, -60)) / 2) * 2**0.5
+        whitener = structure.draw_whitener(conditional.scale, chi, normals[1])
+    offsets = structure.unwhiten(whitener, jnp.sqrt(conditional.mean_variance)[:, None] * normals[0])
+    drawn = Parameters(jax.nn.log_softmax(log_masses), conditional.mean + offsets, whitener)
+    return drawn.replace_fixed(fixed)
+
+
+def mode(structure: Structure, conditional: Conditional, fixed: Parameters) -> Parameters:
+    n_components, n_columns = conditional.mean.shape
+    means_drawn = jnp.full(n_components, fixed.means is None, conditional.dof.dtype)
+    divisor = conditional.dof + structure.width(n_columns) + 1
+    divisor += structure.pool_counts(means_drawn, n_columns)
+    masses = jnp.maximum(conditional.concentration - 1, 1e-30)
+    whitener = structure.whitener(conditional.scale / structure.expand(divisor))
+    return Parameters(jnp.log(masses / masses.sum()), conditional.mean, whitener).replace_fixed(fixed)
+
+
+def squared_offsets(
+    structure: Structure, prior: StandardPrior, parameters: Parameters
+) -> Float[Array, " K"]:
+    """Squared Mahalanobis distance of each mean from its prior mean."""
+    return small_sum(structure.whiten(parameters.whitener, parameters.means - prior.mean) ** 2)
+
+
+def log_prior(
+    structure: Structure,
+    prior: StandardPrior,
+    hyper: Hyper,
+    fixed: Parameters,
+    parameters: Parameters,
+) -> Float[Array, ""]:
+    """Log prior density of the free parameters, up to terms free of them and of `hyper`."""
+    n_columns = prior.mean.shape[1]
+    log_determinant = structure.log_determinant(parameters.whitener, n_columns)
+    total = jnp.zeros_like(prior.dof)
+    if fixed.log_weights is None:
+        total += ((prior.concentration - 1) * parameters.log_weights).sum()
+    if fixed.means is None:
+        distances = hyper.mean_precision * squared_offsets(structure, prior, parameters)
+        total += (log_determinant + (n_columns * jnp.log(hyper.mean_precision) - distances) / 2).sum()
+    if fixed.whitener is None:
+        power = (prior.dof + structure.width(n_columns) + 1) / structure.multiplicity(n_columns)
+        total += power * log_determinant.sum()
+        total -= (structure.precision(parameters.whitener) * hyper.scale).sum() / 2
+        if prior.scale_rate is not None:
+            log_scale = jnp.log(structure.diagonal(hyper.scale)).sum()
+            total += len(parameters.whitener) * prior.dof / 2 * log_scale
+    return total

@@ -1,0 +1,304 @@
+"""The four covariance structures, behind one set of methods.
+
+A structure is a form (dense or diagonal matrices) and a pooling (none, over components, or over
+columns). A "matrix" below is `[..., D, D]` in the dense form and `[..., D]` in the diagonal one.
+Pooled axes are kept with length 1, so broadcasting does the rest. A covariance is held as its
+whitener: the lower-triangular W with W Sigma W' = I.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.numerics import linalg
+from jaxgmm.numerics.arrays import namespace
+from jaxgmm.shapes import Array, Float, NDArray
+
+
+@dataclass(frozen=True)
+class Structure(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def width(self, n_columns: int) -> int:
+        """Side of one inverse-Wishart block."""
+
+    @abstractmethod
+    def n_features(self, n_columns: int) -> int: ...
+
+    @abstractmethod
+    def n_parameters(self, n_components: int, n_columns: int) -> int:
+        """Free parameters in the covariances."""
+
+    @abstractmethod
+    def features(self, rows: Float[Array, "1+D B"]) -> Float[Array, "F B"]:
+        """The monomials of rows `[1, x]` in which a log density is linear. The first is 1."""
+
+    @abstractmethod
+    def coefficients(self, means: Float[Array, "K D"], whitener: Array) -> Float[Array, "K F"]:
+        """Squared Mahalanobis distances, as linear functions of the features."""
+
+    @abstractmethod
+    def moments(self, sums: Float[Array, "K F"]) -> tuple[Float[Array, "K D"], Array]:
+        """First and second moments, from summed features."""
+
+    @abstractmethod
+    def outer(self, a: Float[Array, "... D"], b: Float[Array, "... D"]) -> Array: ...
+
+    @abstractmethod
+    def expand(self, scalars: Float[Array, "..."]) -> Array:
+        """Add the axes that let one number multiply each matrix."""
+
+    @abstractmethod
+    def diagonal(self, matrix: Array) -> Float[Array, "... D"]: ...
+
+    @abstractmethod
+    def from_diagonal(self, diagonal: Float[Array, "... D"]) -> Array: ...
+
+    @abstractmethod
+    def whitener(self, covariance: Array) -> Array: ...
+
+    @abstractmethod
+    def whiten(self, whitener: Array, offsets: Float[Array, "K D"]) -> Float[Array, "K D"]: ...
+
+    @abstractmethod
+    def unwhiten(self, whitener: Array, noise: Float[Array, "K D"]) -> Float[Array, "K D"]: ...
+
+    @abstractmethod
+    def precision(self, whitener: Array) -> Array: ...
+
+    @abstractmethod
+    def precision_diagonal(self, whitener: Array) -> Float[Array, "... D"]: ...
+
+    @abstractmethod
+    def bartlett_dofs(self, dof: Float[Array, " G"], n_columns: int) -> Float[Array, "G D"]:
+        """Degrees of freedom of the chi variables in an inverse-Wishart draw."""
+
+    @abstractmethod
+    def draw_whitener(self, scale: Array, chi: Float[Array, "G D"], normals: Array) -> Array:
+        """Turn chi variables, and normals shaped as `scale`, into an inverse-Wishart draw."""
+
+    @abstractmethod
+    def from_dense(self, dense: Float[Array, "... D D"]) -> Array: ...
+
+    @abstractmethod
+    def root(self, whitener: Array) -> Array:
+        """The inverse of a whitener: the covariance's Cholesky factor."""
+
+    @abstractmethod
+    def dense_covariance(self, whitener: Array, n_columns: int) -> Float[Array, "... D D"]: ...
+
+    def pool_components(self, values: Float[Array, "K ..."]) -> Float[Array, "G ..."]:
+        """Add up what belongs to components that share a covariance."""
+        return values
+
+    def pool_columns(self, values: Float[Array, "... D"]) -> Array:
+        """Add up what belongs to columns that share a variance."""
+        return values
+
+    def multiplicity(self, n_columns: int) -> int:
+        """How many observations of a variance one row gives."""
+        return 1
+
+    def pool(self, scatter: Array) -> Array:
+        return self.pool_components(self.pool_columns(scatter))
+
+    def pool_counts(self, counts: Float[Array, " K"], n_columns: int) -> Float[Array, " G"]:
+        return self.pool_components(counts) * self.multiplicity(n_columns)
+
+    def average_columns(self, values: Float[Array, "... D"]) -> Array:
+        return self.pool_columns(values) / self.multiplicity(values.shape[-1])
+
+    def log_determinant(self, whitener: Array, n_columns: int) -> Float[Array, "..."]:
+        """Log determinant of each D x D whitener."""
+        return linalg.small_sum(jnp.log(self.diagonal(whitener))) * self.multiplicity(n_columns)
+
+
+class Full(Structure):
+    name = "full"
+
+    def width(self, n_columns: int) -> int:
+        return n_columns
+
+    def n_features(self, n_columns: int) -> int:
+        return (n_columns + 1) * (n_columns + 2) // 2
+
+    def n_parameters(self, n_components: int, n_columns: int) -> int:
+        return n_components * n_columns * (n_columns + 1) // 2
+
+    def features(self, rows: Array) -> Array:
+        i, j = np.triu_indices(len(rows))
+        return _gather(rows, i, 0) * _gather(rows, j, 0)
+
+    def coefficients(self, means: Array, whitener: Array) -> Array:
+        n_components, n_columns = means.shape
+        whitener = jnp.broadcast_to(whitener, (n_components, n_columns, n_columns))
+        affine = jnp.concatenate([-self.whiten(whitener, means)[..., None], whitener], axis=-1)
+        i, j = np.triu_indices(n_columns + 1)
+        form = self.precision(affine).reshape(n_components, -1)
+        return _gather(form, i * (n_columns + 1) + j, 1) * np.where(i == j, 1, 2).astype(form.dtype)
+
+    def moments(self, sums: Array) -> tuple[Array, Array]:
+        size = int(np.sqrt(2 * sums.shape[-1]))
+        i, j = np.triu_indices(size)
+        position = np.zeros((size, size), int)
+        position[i, j] = position[j, i] = np.arange(len(i))
+        return sums[:, 1:size], _gather(sums, position[1:, 1:], 1)
+
+    def outer(self, a: Array, b: Array) -> Array:
+        return a[..., :, None] * b[..., None, :]
+
+    def expand(self, scalars: Array) -> Array:
+        return scalars[..., None, None]
+
+    def diagonal(self, matrix: Array) -> Array:
+        if namespace(matrix) is np:
+            return np.diagonal(matrix, axis1=-2, axis2=-1)
+        return linalg.diagonal(matrix)
+
+    def from_diagonal(self, diagonal: Array) -> Array:
+        return diagonal[..., None] * np.eye(diagonal.shape[-1], dtype=diagonal.dtype)
+
+    def whitener(self, covariance: Array) -> Array:
+        if namespace(covariance) is np:
+            return _invert_lower(np.linalg.cholesky(covariance))
+        return linalg.inverse_cholesky(covariance)
+
+    def whiten(self, whitener: Array, offsets: Array) -> Array:
+        return linalg.matvec(whitener, offsets)
+
+    def unwhiten(self, whitener: Array, noise: Array) -> Array:
+        return linalg.solve_lower(whitener, noise)
+
+    def precision(self, whitener: Array) -> Array:
+        return linalg.small_matmul(jnp.swapaxes(whitener, -1, -2), whitener)
+
+    def precision_diagonal(self, whitener: Array) -> Array:
+        return linalg.small_sum(whitener * whitener, -2)
+
+    def bartlett_dofs(self, dof: Array, n_columns: int) -> Array:
+        # Counted from the last row, which keeps the drawn whitener lower triangular.
+        return dof[:, None] - np.arange(n_columns, dtype=dof.dtype)[::-1]
+
+    def draw_whitener(self, scale: Array, chi: Array, normals: Array) -> Array:
+        below = np.tri(chi.shape[-1], k=-1, dtype=bool)
+        bartlett = jnp.where(below, normals, self.from_diagonal(chi))
+        return linalg.small_matmul(bartlett, self.whitener(scale))
+
+    def from_dense(self, dense: Array) -> Array:
+        return dense
+
+    def root(self, whitener: Array) -> Array:
+        return _invert_lower(whitener)
+
+    def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
+        root = self.root(whitener)
+        if namespace(root) is np:
+            return root @ np.swapaxes(root, -1, -2)
+        return linalg.matmul(root, jnp.swapaxes(root, -1, -2))
+
+
+class Tied(Full):
+    name = "tied"
+
+    def n_parameters(self, n_components: int, n_columns: int) -> int:
+        return super().n_parameters(1, n_columns)
+
+    def pool_components(self, values: Array) -> Array:
+        return values.sum(0, keepdims=True)
+
+
+class Diagonal(Structure):
+    name = "diag"
+
+    def width(self, n_columns: int) -> int:
+        return 1
+
+    def n_features(self, n_columns: int) -> int:
+        return 1 + 2 * n_columns
+
+    def n_parameters(self, n_components: int, n_columns: int) -> int:
+        return n_components * n_columns // self.multiplicity(n_columns)
+
+    def features(self, rows: Array) -> Array:
+        return jnp.concatenate([rows, rows[1:] ** 2])
+
+    def coefficients(self, means: Array, whitener: Array) -> Array:
+        precision = jnp.broadcast_to(whitener**2, means.shape)
+        constant = linalg.small_sum(precision * means**2)
+        return jnp.concatenate([constant[:, None], -2 * precision * means, precision], axis=1)
+
+    def moments(self, sums: Array) -> tuple[Array, Array]:
+        first, second = jnp.split(sums[:, 1:], 2, axis=1)
+        return first, second
+
+    def outer(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def expand(self, scalars: Array) -> Array:
+        return scalars[..., None]
+
+    def diagonal(self, matrix: Array) -> Array:
+        return matrix
+
+    def from_diagonal(self, diagonal: Array) -> Array:
+        return diagonal
+
+    def whitener(self, covariance: Array) -> Array:
+        return 1 / namespace(covariance).sqrt(covariance)
+
+    def whiten(self, whitener: Array, offsets: Array) -> Array:
+        return whitener * offsets
+
+    def unwhiten(self, whitener: Array, noise: Array) -> Array:
+        return noise / whitener
+
+    def precision(self, whitener: Array) -> Array:
+        return whitener**2
+
+    def precision_diagonal(self, whitener: Array) -> Array:
+        return whitener**2
+
+    def bartlett_dofs(self, dof: Array, n_columns: int) -> Array:
+        return jnp.broadcast_to(dof[:, None], (len(dof), n_columns // self.multiplicity(n_columns)))
+
+    def draw_whitener(self, scale: Array, chi: Array, normals: Array) -> Array:
+        return chi * self.whitener(scale)
+
+    def from_dense(self, dense: Array) -> Array:
+        return self.average_columns(Full().diagonal(dense))
+
+    def root(self, whitener: Array) -> Array:
+        return 1 / whitener
+
+    def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
+        return whitener[..., None] ** -2 * np.eye(n_columns, dtype=whitener.dtype)
+
+
+class Spherical(Diagonal):
+    name = "spherical"
+
+    def pool_columns(self, values: Array) -> Array:
+        return values.sum(-1, keepdims=True)
+
+    def multiplicity(self, n_columns: int) -> int:
+        return n_columns
+
+
+STRUCTURES: dict[str, Structure] = {s.name: s for s in (Full(), Tied(), Diagonal(), Spherical())}
+
+
+def _gather(values: Array, index: NDArray, axis: int) -> Array:
+    where = (slice(None),) * axis + (index.astype(np.int32),)
+    return values.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _invert_lower(lower: Array) -> Array:
+    if namespace(lower) is jnp:
+        identity = np.eye(lower.shape[-1], dtype=lower.dtype)
+        return jnp.swapaxes(linalg.solve_lower(lower[..., None, :, :], identity), -1, -2)
+    # Inverting the transpose needs no pivoting, which would spoil a badly scaled triangle.
+    return np.swapaxes(np.linalg.inv(np.swapaxes(lower, -1, -2)), -1, -2)

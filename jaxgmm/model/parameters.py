@@ -1,0 +1,72 @@
+"""Mixture parameters, and the standard units in which the algorithms hold them."""
+
+from typing import NamedTuple
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.numerics.arrays import namespace
+from jaxgmm.shapes import Array, Float
+
+
+class Parameters(NamedTuple):
+    """One mixture in standard units. Leading axes, if any, index chains or draws."""
+
+    log_weights: Float[Array, "... K"]
+    means: Float[Array, "... K D"]
+    whitener: Float[Array, "... G *matrix"]
+
+    def replace_fixed(self, fixed: "Parameters") -> "Parameters":
+        """Take every field of `fixed` that is not None."""
+        pairs = zip(self, fixed, strict=True)
+        return Parameters(*(free if held is None else held for free, held in pairs))
+
+
+NOTHING_FIXED = Parameters(None, None, None)
+
+
+class Units(NamedTuple):
+    """The map from standard units to the user's: ``x = centre + scale * z``."""
+
+    centre: Float[Array, " D"]
+    scale: Float[Array, " D"]
+
+    @property
+    def log_volume(self) -> Array:
+        """What to subtract from a standard log density."""
+        return namespace(self.scale).log(self.scale).sum()
+
+    def standardise(self, points: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        return (points - self.centre) / self.scale
+
+    def standardise_matrix(self, structure: Structure, dense: Float[Array, "... D D"]) -> Array:
+        return structure.from_dense(dense / self.scale[:, None] / self.scale)
+
+    def restore(self, points: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        return self.centre + self.scale * points
+
+    def restore_covariances(
+        self, structure: Structure, parameters: Parameters
+    ) -> Float[Array, "... K D D"]:
+        n_columns = len(self.scale)
+        dense = structure.dense_covariance(parameters.whitener, n_columns)
+        dense = dense * (self.scale[:, None] * self.scale)
+        return namespace(dense).broadcast_to(dense, (*parameters.means.shape, n_columns))
+
+
+def standard_parameters(
+    structure: Structure,
+    units: Units,
+    weights: Float[Array, " K"] | None = None,
+    means: Float[Array, "K D"] | None = None,
+    covariances: Float[Array, "K D D"] | None = None,
+) -> Parameters:
+    """Convert whichever parts are given. Covariances must already have the structure."""
+    log_weights = whitener = None
+    if weights is not None:
+        xp = namespace(weights)
+        log_weights = xp.log(xp.maximum(weights, xp.finfo(weights.dtype).tiny))
+    if means is not None:
+        means = units.standardise(means)
+    if covariances is not None:
+        n_groups = len(structure.pool_components(covariances))
+        whitener = structure.whitener(units.standardise_matrix(structure, covariances[:n_groups]))
+    return Parameters(log_weights, means, whitener)

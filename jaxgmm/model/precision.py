@@ -1,0 +1,96 @@
+"""How precisely the pass over the rows computes, and a bound on what it loses.
+
+Expanded quadratics cancel: their error grows with the square of a component's distance from the
+origin, in its own standard deviations. Algorithms use the cheapest arithmetic whose bound is
+within `TOLERANCE`, and redo a step in the next one when it is not.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.problem import Problem
+from jaxgmm.model.statistics import Statistics
+from jaxgmm.numerics.arrays import namespace
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.shapes import Array, Float
+
+TOLERANCE = 1e-3
+"""For a log density near the data, and for a variance relative to its value."""
+
+
+class Arithmetic(NamedTuple):
+    dtype: str
+    centred: bool
+    """Expand about each component's own mean: exact at any distance, and several times slower."""
+
+    @property
+    def available_dtype(self) -> np.dtype:
+        return np.dtype(jax.dtypes.canonicalize_dtype(self.dtype))
+
+
+SINGLE = Arithmetic("float32", centred=False)
+DOUBLE = Arithmetic("float64", centred=False)
+CENTRED = Arithmetic("float64", centred=True)
+
+Ladder = tuple[Arithmetic, ...]
+LADDERS: dict[str | None, Ladder] = {
+    None: (SINGLE, DOUBLE, CENTRED),
+    "float32": (SINGLE, Arithmetic("float32", centred=True)),
+    "float64": (DOUBLE, CENTRED),
+}
+
+
+def ladder_for(dtype: str | None, rows_per_step: int) -> Ladder:
+    """A very small step gains less from float32 than one more compilation could cost."""
+    return LADDERS[dtype or ("float64" if rows_per_step < 2**14 else None)]
+
+
+def exact_arithmetic(structure: Structure, parameters: Parameters) -> Arithmetic:
+    """For prediction: float64, and centred unless the expanded form is good to 1e-7."""
+    distance = parameters.means**2 * structure.precision_diagonal(parameters.whitener)
+    return DOUBLE if distance.sum(-1).max() * np.finfo(np.float64).eps < 1e-7 else CENTRED
+
+
+def step_down_error(ladder: Ladder, rung: int) -> float:
+    """A bound below which the next cheaper arithmetic would do, with room to spare."""
+    if rung == 0 or ladder[rung] != DOUBLE:
+        return 0.0
+    return TOLERANCE / 2 * float(np.finfo(np.float64).eps / np.finfo(np.float32).eps)
+
+
+def rounding_error(
+    structure: Structure,
+    arithmetic: Arithmetic,
+    problem: Problem,
+    parameters: Parameters,
+    statistics: Statistics | None = None,
+) -> Float[Array, "..."]:
+    """Bound the error of scoring `parameters`, or of deriving them from `statistics`.
+
+    Empty components have no rows to get wrong. Broken parameters give infinity.
+    """
+    xp, data = namespace(parameters, statistics, problem), problem.data
+    precision = structure.precision_diagonal(parameters.whitener)
+    if statistics is None:
+        weights = xp.exp(parameters.log_weights)[..., None]
+        counts = xp.where(weights > 1e-12, weights * data.total_weight, 0)
+        distance, spread = parameters.means**2 * precision, 1
+    else:
+        counts = statistics.counts[..., None]
+        variance = abs(structure.diagonal(statistics.scatter)) / xp.maximum(counts, 1e-30)
+        distance, spread = statistics.means**2 * precision, variance * precision
+    if arithmetic.centred:
+        distance = xp.sqrt(distance)  # only the rounding of the rows themselves remains
+    n_blocks, _, block_size = data.rows.shape
+    terms = xp.minimum(counts * data.rows_per_weight / n_blocks, block_size)
+    # Rounding in a block's sum averages out, except where the same value is added again and again.
+    growth = 2 + xp.sqrt(terms / n_blocks) / 2 + terms / 4 * xp.sqrt(problem.columns.tie_rate)
+    of_scores = 2 * small_sum(distance + 4 * spread)[..., None]
+    error = xp.where(counts > 0, xp.maximum(of_scores, growth * (distance + spread)), 0)
+    error *= float(np.finfo(arithmetic.available_dtype).eps)
+    broken = ~xp.isfinite(error + parameters.means + precision + parameters.log_weights[..., None])
+    return xp.where(broken, xp.inf, error).max((-2, -1))

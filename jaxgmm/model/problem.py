@@ -1,0 +1,65 @@
+"""Everything that a kernel conditions on, as one pytree."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgmm.model import validation
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.data import NO_DATA, Columns, Data, make_data
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.prior import StandardPrior
+from jaxgmm.model.table import Table
+from jaxgmm.shapes import NDArray
+
+
+class Problem(NamedTuple):
+    """Rows, prior and fixed parameters, all in standard units."""
+
+    columns: Columns
+    prior: StandardPrior | None
+    fixed: Parameters
+    """None in each field that is free."""
+    data: Data = NO_DATA
+
+    def with_rows(self, table: Table, block_size: int) -> "Problem":
+        return self._replace(data=make_data(table, self.columns.units, block_size))
+
+
+def read_parts(
+    parts: Mapping[str, Any], option: str, structure: Structure, n_components: int, n_columns: int
+) -> dict[str, NDArray]:
+    """Check any of `weights`, `means` and `covariances` against the model's shape."""
+    known = ("weights", "means", "covariances")
+    if not isinstance(parts, Mapping) or not set(parts) <= set(known):
+        raise ValueError(f"{option} must be a dict with any of {known}, not {parts!r}.")
+    read = {}
+    if "weights" in parts:
+        read["weights"] = validation.as_weights(parts["weights"], f"{option} weights")
+        if (count := len(read["weights"])) != n_components:
+            raise ValueError(f"{option} has {count} weights, but n_components is {n_components}.")
+    if "means" in parts:
+        read["means"] = validation.as_means(parts["means"], f"{option} means", n_components)
+        if (count := read["means"].shape[1]) != n_columns:
+            raise ValueError(f"{option} means have {count} columns, but x has {n_columns}.")
+    if "covariances" in parts:
+        name = f"{option} covariances"
+        covariances = validation.as_covariances(parts["covariances"], name, n_components, n_columns)
+        validation.require_structure(covariances, name, structure)
+        read["covariances"] = covariances
+    return read
+
+
+def require_spread(table: Table, structure: Structure, columns: Columns) -> None:
+    """Refuse columns that say nothing about a variance, when only they could."""
+    flat = np.flatnonzero(structure.pool_columns(columns.variance) == 0)
+    if len(flat):
+        if np.ptp(table.values[:, flat[0]]) > 0:
+            raise ValueError(f"In x, {table.column(flat[0])} varies by under 1e-100; rescale it.")
+        one_row = len(table.values) == 1
+        cause = "x has one row" if one_row else f"In x, {table.column(flat[0])} is constant"
+        raise ValueError(
+            f"{cause}, so no variance can be estimated from it. Drop constant columns, or state "
+            "a scale with prior=gm.Prior(scale=...)."
+        )

@@ -1,0 +1,44 @@
+"""Per-component sufficient statistics: the seam between the rows and the parameters."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.shapes import Array, Float
+
+
+class Statistics(NamedTuple):
+    counts: Float[Array, " K"]
+    means: Float[Array, "K D"]
+    scatter: Float[Array, "K *matrix"]
+    """Sums of outer products about `means`."""
+
+
+def from_sums(structure: Structure, sums: Float[Array, "K F"], origin: Array) -> Statistics:
+    """Statistics from summed features of ``x - origin``."""
+    counts = sums[:, 0]
+    first, second = structure.moments(sums)
+    offsets = first / jnp.where(counts > 0, counts, 1)[:, None]
+    means = jnp.where(counts[:, None] > 0, origin + offsets, 0)
+    return Statistics(counts, means, second - structure.outer(first, offsets))
+
+
+def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"]:
+    """Log of each weighted component's density at its own mean."""
+    n_columns = parameters.means.shape[-1]
+    log_determinant = structure.log_determinant(parameters.whitener, n_columns)
+    return parameters.log_weights + log_determinant - n_columns / 2 * math.log(2 * math.pi)
+
+
+def complete_log_likelihood(
+    structure: Structure, parameters: Parameters, statistics: Statistics
+) -> Float[Array, ""]:
+    """Log density of the rows and their labels, at a cost that does not depend on N."""
+    distances = structure.whiten(parameters.whitener, statistics.means - parameters.means)
+    at_means = log_peaks(structure, parameters) - small_sum(distances**2) / 2
+    spread = (structure.precision(parameters.whitener) * statistics.scatter).sum()
+    return jnp.where(statistics.counts > 0, statistics.counts * at_means, 0).sum() - spread / 2

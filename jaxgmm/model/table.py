@@ -1,0 +1,104 @@
+"""Read the user's rows into a float64 array, or say what is wrong with them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgmm.shapes import Float, NDArray
+
+LARGEST_VALUE = 1e100
+
+
+class Table(NamedTuple):
+    values: Float[NDArray, "N D"]
+    names: tuple[str, ...] | None
+    weights: Float[NDArray, " N"] | None = None
+
+    @property
+    def total_weight(self) -> np.float64:
+        return np.float64(len(self.values)) if self.weights is None else self.weights.sum()
+
+    def column(self, index: int) -> str:
+        """How messages refer to a column."""
+        return f"column {self.names[index]!r}" if self.names else f"column {index}"
+
+
+def read_table(x: Any) -> Table:
+    """Accept `[N, D]` or `[N]` as an array, a list, a DataFrame or a Series."""
+    if hasattr(x, "toarray"):
+        raise TypeError("x is a sparse matrix; pass x.toarray().")
+    if hasattr(x, "columns"):
+        table = _read_frame(x)
+    else:
+        name = getattr(x, "name", None)
+        values = _to_float(x, "x")
+        if values.ndim not in (1, 2):
+            raise ValueError(f"x must have shape [N, D] or [N], not {values.shape}.")
+        values = values[:, None] if values.ndim == 1 else values
+        table = Table(values, (name,) if isinstance(name, str) and name else None)
+    if not table.values.shape[1]:
+        raise ValueError("x has no columns.")
+    _require_finite(table)
+    return table
+
+
+def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Float[NDArray, "N D"]:
+    """Rows for a fitted model. A DataFrame's columns are matched by name."""
+    if names and _column_names(x):
+        if missing := [name for name in names if name not in x.columns]:
+            raise ValueError(f"x lacks the columns {missing} that the model was fitted to.")
+        x = x[list(names)]
+    values = read_table(x).values
+    if values.shape[1] != n_columns:
+        hint = " Pass a single row as [row]." if np.ndim(x) == 1 else ""
+        raise ValueError(f"x has {values.shape[1]} columns, but the model has {n_columns}.{hint}")
+    return values
+
+
+def _column_names(x: Any) -> tuple[str, ...] | None:
+    labels = tuple(getattr(x, "columns", ()))
+    return labels if labels and all(isinstance(label, str) for label in labels) else None
+
+
+def _read_frame(frame: Any) -> Table:
+    labels = list(frame.columns)
+    if len(set(labels)) < len(labels):
+        repeated = next(label for label in labels if labels.count(label) > 1)
+        raise ValueError(f"x has more than one column named {repeated!r}.")
+    values = np.empty((len(frame), len(labels)))
+    for index, label in enumerate(labels):
+        values[:, index] = _to_float(frame[label], f"Column {label!r}")
+    return Table(values, _column_names(frame))
+
+
+def _to_float(values: Any, name: str) -> NDArray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} has rows of unequal length.") from None
+    kind = array.dtype.kind
+    if kind == "O" and any(isinstance(cell, str | bytes) for cell in array.flat):
+        kind = "U"
+    if kind not in "biufO":
+        what = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(kind, "text")
+        raise ValueError(f"{name} holds {what}; only real numbers can be modelled.")
+    if kind == "O" and hasattr(values, "isna"):
+        array = np.where(values.isna(), np.nan, array)
+    try:
+        array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} holds values that are not numbers: {error}") from None
+    return np.where(values.mask, np.nan, array) if np.ma.isMaskedArray(values) else array
+
+
+def _require_finite(table: Table) -> None:
+    values = table.values
+    if not values.size or max(values.max(), -values.min()) <= LARGEST_VALUE:
+        return
+    row, column = np.argwhere(~(abs(values) <= LARGEST_VALUE))[0]
+    value, place = values[row, column], f"row {row}, {table.column(column)}"
+    if np.isnan(value):
+        raise ValueError(f"x holds NaN in {place}. Drop or fill missing values first.")
+    if np.isinf(value):
+        raise ValueError(f"x holds an infinite value in {place}; all values must be finite.")
+    raise ValueError(f"x holds {value:g} in {place}; rescale it to within {LARGEST_VALUE:g}.")

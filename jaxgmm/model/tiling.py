@@ -1,0 +1,57 @@
+"""How many chains and rows one step of the pass takes at a time."""
+
+import os
+from typing import NamedTuple
+
+import jax
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.numerics.arrays import ceil_div
+
+
+class Budget(NamedTuple):
+    """Sizes, in array elements, that suit a kind of device."""
+
+    scores: int
+    features: int
+    fewest_rows: int
+    most_rows: int
+    parameters: int
+
+
+# A CPU's block should stay in its L2 cache. An accelerator needs few, large launches instead.
+_CPU = Budget(scores=2**16, features=2**17, fewest_rows=256, most_rows=2048, parameters=2**20)
+_ACCELERATOR = Budget(scores=2**27, features=2**27, fewest_rows=256, most_rows=2**16, parameters=2**25)
+
+
+class Tile(NamedTuple):
+    group_size: int
+    block_size: int
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_tile(
+    structure: Structure,
+    n_components: int,
+    shape: tuple[int, ...],
+    n_chains: int,
+    n_workers: int = 1,
+    platform: str | None = None,
+) -> Tile:
+    """Split chains into equal groups, as many for each worker, and rows into equal blocks."""
+    n_rows, n_columns = max(shape[0], 1), shape[1]
+    budget = _CPU if (platform or jax.default_backend()) == "cpu" else _ACCELERATOR
+    n_features = structure.n_features(n_columns)
+    largest_group = min(
+        budget.scores // (n_components * min(n_rows, budget.fewest_rows)),
+        budget.parameters // (n_components * n_features),
+    )
+    n_groups = n_workers * ceil_div(n_chains, n_workers * max(largest_group, 1))
+    group_size = ceil_div(n_chains, n_groups)
+    most_rows = min(budget.scores // (group_size * n_components), budget.features // n_features)
+    most_rows = max(min(most_rows, budget.most_rows), budget.fewest_rows)
+    n_blocks = max(round(n_rows / most_rows), 1)
+    return Tile(group_size, 8 * ceil_div(n_rows, 8 * n_blocks))

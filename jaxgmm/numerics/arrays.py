@@ -1,0 +1,36 @@
+"""Helpers for code that runs both on the host and under a JAX trace."""
+
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.shapes import Array, PyTree
+
+
+def is_traced(*trees: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: PyTree) -> ModuleType:
+    """NumPy, which is float64 and compiles nothing, unless a value is being traced."""
+    return jnp if is_traced(*trees) else np
+
+
+def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def take(tree: PyTree, index: Array) -> PyTree:
+    """Index every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def concatenate(trees: list[PyTree], axis: int = 0) -> PyTree:
+    """Join matching leaves on the host."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *trees)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,88 @@
+"""Linear algebra on stacks of small matrices.
+
+JAX's batched LAPACK calls are avoided. They cost 40 to 190 ns for each 2 x 2 matrix, as much as
+scoring thirty rows, and they deadlock when one program runs on each core: each call then waits
+for a thread of the pool that the others hold.
+"""
+
+from collections.abc import Callable
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.shapes import Array, Float
+
+_LARGEST_UNROLLED = 4
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A product at full precision: a GPU would otherwise round float32 inputs to TF32."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def small_matmul(a: Float[Array, "... I J"], b: Float[Array, "... J L"]) -> Float[Array, "... I L"]:
+    if a.shape[-1] > _LARGEST_UNROLLED:
+        return matmul(a, b)
+    return sum(a[..., :, j, None] * b[..., None, j, :] for j in range(a.shape[-1]))
+
+
+def small_sum(a: Array, axis: int = -1) -> Array:
+    """A sum along a short axis that fuses with its neighbours, where a reduction would not."""
+    if isinstance(a, np.ndarray) or a.shape[axis] > 2 * _LARGEST_UNROLLED:
+        return a.sum(axis)
+    return sum(lax.index_in_dim(a, i, axis, keepdims=False) for i in range(a.shape[axis]))
+
+
+def diagonal(a: Float[Array, "... D D"]) -> Float[Array, "... D"]:
+    size = a.shape[-1]
+    return lax.slice_in_dim(a.reshape(*a.shape[:-2], -1), 0, size * size, size + 1, axis=-1)
+
+
+def matvec(a: Float[Array, "... I J"], b: Float[Array, "... J"]) -> Float[Array, "... I"]:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.einsum("...ij,...j->...i", a, b)
+    return small_sum(a * b[..., None, :])
+
+
+def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
+    """The lower-triangular W with W a W' = I. It holds NaN unless `a` is positive definite."""
+    size = a.shape[-1]
+
+    def add_row(j: Array, inverse: Array) -> Array:
+        row = _entry(a, j, -2)
+        factor = matvec(inverse, row)
+        pivot = _entry(row, j, -1) - small_sum(factor**2)
+        new = (jnp.arange(size) == j) - small_sum(factor[..., None] * inverse, -2)
+        return _with_entry(inverse, j, -2, new / jnp.sqrt(pivot)[..., None])
+
+    return _for_each_row(size, add_row, jnp.zeros_like(a))
+
+
+def solve_lower(lower: Float[Array, "... D D"], b: Float[Array, "... D"]) -> Float[Array, "... D"]:
+    def add_entry(j: Array, solution: Array) -> Array:
+        row = _entry(lower, j, -2)
+        new = (_entry(b, j, -1) - small_sum(row * solution)) / _entry(row, j, -1)
+        return _with_entry(solution, j, -1, new)
+
+    shape = jnp.broadcast_shapes(lower.shape[:-1], b.shape)
+    return _for_each_row(b.shape[-1], add_entry, jnp.zeros(shape, b.dtype))
+
+
+def _for_each_row(size: int, body: Callable[[Array, Array], Array], value: Array) -> Array:
+    if size > _LARGEST_UNROLLED:
+        return lax.fori_loop(0, size, body, value)
+    for j in range(size):
+        value = body(j, value)
+    return value
+
+
+def _entry(a: Array, j: Array, axis: int) -> Array:
+    index = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
+    return index(a, j, a.ndim + axis, keepdims=False)
+
+
+def _with_entry(a: Array, j: Array, axis: int, entry: Array) -> Array:
+    if isinstance(j, int):
+        chosen = (np.arange(a.shape[axis]) == j).reshape(-1, *[1] * (-1 - axis))
+        return jnp.where(chosen, jnp.expand_dims(entry, axis), a)
+    return lax.dynamic_update_index_in_dim(a, entry, j, a.ndim + axis)

@@ -1,0 +1,145 @@
+"""Counter-based random draws that fuse into the loops around them.
+
+`jax.random` runs Threefry as a rolled loop on the CPU, at 3.5 ns a uniform and 170 ns a gamma
+draw. The same cipher written inline costs under half of that, and a tenth. Each draw is addressed
+by (key, stream, index), so it does not depend on how rows or chains are split into blocks.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.shapes import Array, Float, Int
+
+Key = Int[Array, "2"]
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+
+
+class Stream(enum.IntEnum):
+    """Uses of one key that must not share draws."""
+
+    SUBKEY = 1
+    LABELS = 2
+    UNIFORM = 3
+    SUBSET = 4
+    GAMMA = 16  # and upwards, one for each round of rejection
+
+
+def threefry(key: Int[Array, "2 ..."], left: Array, right: Array) -> tuple[Array, Array]:
+    """Encrypt two uint32 counters with Threefry-2x32-20, on NumPy or JAX arrays."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
+    left, right = left + schedule[0], right + schedule[1]
+    for step in range(20):
+        rotation = _ROTATIONS[step % 8]
+        left = left + right
+        right = ((right << np.uint32(rotation)) | (right >> np.uint32(32 - rotation))) ^ left
+        if step % 4 == 3:
+            turn = step // 4 + 1
+            left = left + schedule[turn % 3]
+            right = right + schedule[(turn + 1) % 3] + np.uint32(turn)
+    return left, right
+
+
+def key_words(key: Array) -> Key:
+    """The two words of a JAX key, typed or raw."""
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return (jax.random.key_data(key) if typed else key)[-2:]
+
+
+def subkeys(key: Key, count: int) -> Int[np.ndarray, "count 2"]:
+    """Independent keys made on the host, where nothing needs compiling."""
+    index = np.arange(count, dtype=np.uint32)
+    return np.stack(threefry(key[:, None], index, np.full_like(index, Stream.SUBKEY)), axis=-1)
+
+
+def offset_key(key: Key, index: Array) -> Key:
+    """The index-th key after a hashed one. Threefry needs keys to differ, not to look random."""
+    return key + np.array([0, 1], np.uint32) * jnp.asarray(index).astype(jnp.uint32)
+
+
+def _bits(key: Key, stream: Array, index: Array) -> tuple[Array, Array]:
+    return threefry(key, jnp.asarray(index).astype(jnp.uint32), jnp.uint32(stream))
+
+
+def _open_unit(bits: Array, width: int = 32) -> Array:
+    """A float32 strictly between 0 and 1, from the top of a `width`-bit integer."""
+    kept = min(width, 23)
+    return ((bits >> (width - kept)).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-kept
+
+
+def _gaussian(radial: Array, angular: Array) -> Array:
+    """Box and Muller's transform. The sine is a series because XLA's does not vectorise."""
+    angle = math.pi * (angular - 0.5)
+    series = 1.0
+    for power in (11, 9, 7, 5, 3):
+        series = 1 - angle * angle * (1 / (power * (power - 1))) * series
+    return jnp.sqrt(-2 * jnp.log(radial)) * angle * series
+
+
+def _flat_under_vmap(elementwise: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
+    """Keep a function of equal-length vectors one-dimensional, so that its loops vectorise."""
+    wrapped = jax.custom_batching.custom_vmap(elementwise)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[bool], *vectors: Array) -> tuple[tuple, tuple]:
+        flat = [jnp.broadcast_to(v, (size, v.shape[-1])).ravel() for v in vectors]
+        return tuple(result.reshape(size, -1) for result in wrapped(*flat)), (True, True)
+
+    return wrapped
+
+
+def uniform_at(key: Key, stream: Array, index: Int[Array, "..."]) -> Float[Array, "..."]:
+    """One uniform in (0, 1) for each index."""
+    return _open_unit(_bits(key, stream, index)[0])
+
+
+def uniform(key: Key, shape: tuple[int, ...], stream: int = Stream.UNIFORM) -> Float[Array, "..."]:
+    return uniform_at(key, stream, lax.iota(jnp.uint32, math.prod(shape)).reshape(shape))
+
+
+def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, Array, Array]:
+    """Logs of Gamma(shapes, 1) draws, then `count` normals, then `count` uniforms.
+
+    Marsaglia and Tsang's method accepts or rejects a normal for each gamma. The other draws ride
+    in the same loop, since every copy of the generator takes long to compile. The logs stay
+    finite however small the shape.
+    """
+    size = len(shapes)
+    boosted = shapes < 1
+    centres = jnp.where(boosted, shapes + 1, shapes) - 1 / 3
+    lanes = jnp.concatenate([centres.astype(jnp.float32), np.full(count, 1e30, np.float32)])
+    words = [jnp.broadcast_to(word, lanes.shape) for word in key]
+    normals, uniforms = _accept(*words, lax.iota(jnp.uint32, len(lanes)), lanes)
+    roots = 1 + (normals[:size] * lax.rsqrt(9 * lanes[:size])).astype(shapes.dtype)
+    boost = jnp.where(boosted, jnp.log(uniforms[:size]) / shapes, 0)
+    return jnp.log(centres * roots**3) + boost, normals[size:], uniforms[size:]
+
+
+@_flat_under_vmap
+def _accept(first: Array, second: Array, index: Array, centres: Array) -> tuple[Array, Array]:
+    """For each lane, the first normal that passes, and an independent uniform."""
+
+    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        stream, normals, spare = carry
+        high, low = threefry((first, second), index, stream)
+        z = _gaussian(_open_unit(high), _open_unit(low >> 11, 21))
+        t = z * lax.rsqrt(9 * centres)
+        # log(1 + t) less its first three terms, which cancel in float32 when t is small.
+        series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t * (1 / 8)))))
+        direct = jnp.log(1 + t) - t * (1 - t * (1 / 2 - t * (1 / 3)))
+        chance = jnp.exp(3 * centres * jnp.where(abs(t) < 0.1, series, direct))
+        # Given that the test passes, this ratio is again uniform.
+        ratio = _open_unit((high & 511) << 11 | low & 2047, 20) / chance
+        pending = spare >= 1
+        # A NaN shape must end the loop, and will show in the result.
+        ratio = jnp.where(jnp.isnan(centres), 0.5, jnp.where(t > -1, ratio, 2))
+        return stream + 1, jnp.where(pending, z, normals), jnp.where(pending, ratio, spare)
+
+    start = (jnp.uint32(Stream.GAMMA), jnp.zeros_like(centres), jnp.ones_like(centres))
+    return lax.while_loop(lambda carry: (carry[2] >= 1).any(), attempt, start)[1:]

@@ -1,0 +1,27 @@
+"""Numbers and tables as plain text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def number(value: float, spread: float) -> str:
+    """Enough digits to show a hundredth of `spread`, however large the offset."""
+    ratio = abs(value) / spread if 0 < spread < np.inf and np.isfinite(value) else 1
+    return f"{value:.{int(np.clip(np.log10(max(ratio, 1e-9)) + 3, 4, 16))}g}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], n_left: int = 1) -> str:
+    """Align columns: the first `n_left` to the left, and the numbers after them to the right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if j < n_left else cell.rjust(width)
+            for j, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in (header, *rows)
+    )

@@ -1,0 +1,100 @@
+"""Geweke's test: alternating a sampler's step with fresh data must leave the prior unchanged."""
+
+import jax
+import numpy as np
+from scipy import stats
+
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import DOUBLE
+from jaxgmm.model.prior import Hyper
+
+N_ROWS, N_COLUMNS, N_COMPONENTS, N_COPIES = 5, 2, 3, 6000
+
+
+def _draw_prior(rng, prior, covariance_type):
+    """Covariances as precisions, drawn by their definition as sums of outer products."""
+    floor, rate, dof = prior.scale_floor, prior.scale_rate, int(prior.dof)
+    gamma = stats.gamma(0.5, scale=1 / rate)
+    scale = gamma.isf(rng.random((N_COPIES, len(rate))) * gamma.sf(floor))
+    mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, N_COPIES)
+    groups = 1 if covariance_type == "tied" else N_COMPONENTS
+    z = rng.normal(size=(N_COPIES, groups, dof, len(rate))) / np.sqrt(scale)[:, None, None]
+    if covariance_type in ("full", "tied"):
+        roots = np.linalg.cholesky(np.linalg.inv(z.swapaxes(-1, -2) @ z))
+        whitener, scale = np.linalg.inv(roots), scale[..., None] * np.eye(N_COLUMNS)
+    else:
+        whitener = np.sqrt((z**2).sum(2))
+    noise = rng.normal(size=(N_COPIES, N_COMPONENTS, N_COLUMNS, 1))
+    offsets = np.linalg.solve(_dense(whitener), noise)[..., 0]
+    means = prior.mean + offsets / np.sqrt(mean_precision)[:, None, None]
+    log_weights = np.log(rng.dirichlet(prior.concentration, N_COPIES))
+    return Parameters(log_weights, means, whitener), Hyper(mean_precision, scale)
+
+
+def _dense(whitener):
+    dense = whitener if whitener.ndim == 4 else whitener[..., None] * np.eye(N_COLUMNS)
+    return np.broadcast_to(dense, (N_COPIES, N_COMPONENTS, N_COLUMNS, N_COLUMNS))
+
+
+def _draw_rows(rng, parameters):
+    gumbels = rng.gumbel(size=(N_COPIES, N_ROWS, N_COMPONENTS))
+    labels = (parameters.log_weights[:, None] + gumbels).argmax(-1)
+    chosen = np.arange(N_COPIES)[:, None], labels
+    noise = rng.normal(size=(N_COPIES, N_ROWS, N_COLUMNS, 1))
+    offsets = np.linalg.solve(_dense(parameters.whitener)[chosen], noise)[..., 0]
+    return parameters.means[chosen] + offsets, labels
+
+
+def _summaries(prior, parameters, hyper):
+    whitener = _dense(parameters.whitener)[:, 0]
+    precision = whitener.swapaxes(-1, -2) @ whitener
+    offset = (whitener @ (parameters.means[:, 0] - prior.mean[0])[..., None])[..., 0]
+    scale = hyper.scale.reshape(N_COPIES, -1)
+    return [
+        parameters.log_weights[:, 0],
+        hyper.mean_precision,
+        scale[:, 0],
+        scale[:, -1],
+        precision[:, 0, 0] * scale[:, 0],
+        precision[:, 1, 1] * scale[:, -1],
+        np.round(precision[:, 0, 1] / np.sqrt(precision[:, 0, 0] * precision[:, 1, 1]), 12),
+        offset[:, 0] * np.sqrt(hyper.mean_precision),
+        offset[:, 1] * np.sqrt(hyper.mean_precision),
+    ]
+
+
+def smallest_p_value(kernel, gaps=None, n_rounds=15):
+    """Run many copies from exact prior draws, then compare them with fresh prior draws."""
+    rng = np.random.default_rng(0)
+    # Whole numbers give the learned scale a floor that often binds.
+    template = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [5, 6]], float)
+    problem = kernel.prepare(template if gaps is None else np.where(gaps, np.nan, template))
+    parameters, hyper = _draw_prior(rng, problem.prior, kernel.covariance_type)
+    # Where each cell of the table lies among the prepared rows.
+    cells = problem.columns.units.standardise(template)
+    prepared = np.asarray(problem.data.rows)[:, 1:]
+    places = [np.nonzero(np.isclose(prepared[:, j, :, None], cells[:, j])) for j in range(N_COLUMNS)]
+
+    @jax.jit
+    @jax.vmap
+    def step(key, parameters, hyper, rows, labels):
+        own = problem._replace(data=problem.data._replace(rows=rows))
+        state = kernel.first_state(key, parameters, own)._replace(hyper=hyper)
+        if hasattr(state, "labels"):
+            state = state._replace(labels=state.labels.at[:N_ROWS].set(labels.astype(state.labels.dtype)))
+        state, _ = kernel.advance(key, state, own, DOUBLE)
+        return state.parameters, state.hyper
+
+    for _ in range(n_rounds):
+        x, labels = _draw_rows(rng, parameters)
+        rows = np.repeat(problem.data.rows[None], N_COPIES, axis=0)
+        for j, (block, position, row) in enumerate(places):
+            observed = problem.data.rows[block, 0, position] > 0
+            observed &= True if gaps is None else ~gaps[row, j]
+            rows[:, block[observed], 1 + j, position[observed]] = x[:, row[observed], j]
+        keys = rng.integers(2**32, size=(N_COPIES, 2), dtype=np.uint32)
+        with jax.enable_x64(True):
+            parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, labels))
+    reached = _summaries(problem.prior, parameters, hyper)
+    fresh = _summaries(problem.prior, *_draw_prior(rng, problem.prior, kernel.covariance_type))
+    return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

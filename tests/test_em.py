@@ -1,0 +1,115 @@
+import warnings
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+from sklearn.mixture import GaussianMixture
+
+import jaxgmm as gm
+from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_density, log_joint
+
+START = gm.Mixture([0.2, 0.3, 0.5], [[2, 50], [3, 70], [4, 85]], 9 * np.eye(2))
+
+
+@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.parametrize("steps", [1, 2, 15])
+def test_matches_scikit_learn_step_for_step(covariance_type, steps):
+    x = faithful()
+    precisions = {
+        "full": np.tile(np.eye(2), (3, 1, 1)),
+        "tied": np.eye(2),
+        "diag": np.ones((3, 2)),
+        "spherical": np.ones(3),
+    }[covariance_type]
+    peer = GaussianMixture(3, covariance_type=covariance_type, tol=0, max_iter=steps, reg_covar=0)
+    peer.set_params(weights_init=START.weights, means_init=START.means, precisions_init=precisions / 9)
+    with warnings.catch_warnings(action="ignore"):
+        peer.fit(x)
+    fit = gm.fit(x, 3, covariance_type=covariance_type, init=START, tol=0, max_iter=steps)
+    assert fit.n_iter == steps and not fit.converged
+    np.testing.assert_allclose(fit.weights, peer.weights_, rtol=1e-6)
+    np.testing.assert_allclose(fit.means, peer.means_, rtol=1e-6)
+    np.testing.assert_allclose(fit.log_density(x), peer.score_samples(x), rtol=1e-6)
+    assert (fit.bic, fit.aic) == pytest.approx((peer.bic(x), peer.aic(x)))
+
+
+@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.parametrize("prior", [None, gm.Prior(concentration=2)], ids=["ml", "map"])
+def test_never_lowers_its_objective(covariance_type, prior):
+    options = {"covariance_type": covariance_type, "prior": prior, "init": START}
+    history = gm.fit(faithful(), 3, tol=0, max_iter=200, **options).history
+    assert np.diff(history).min() > -1e-8 and history[-1] > history[0] + 100
+
+
+@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+def test_map_is_the_mode_of_the_posterior(covariance_type):
+    """Nudging the result in any direction lowers a posterior density written with SciPy."""
+    x, scale = faithful(), np.array([[2.0, 3], [3, 200]])
+    prior = gm.Prior(5, [3, 60], 2.0, 9, scale)
+    fit = gm.fit(x, 2, covariance_type=covariance_type, prior=prior, tol=1e-13)
+
+    def log_posterior(nudge):
+        weights = fit.weights + nudge[0] * np.array([0.1, -0.1])
+        means, covariances = fit.means + nudge[1] * np.array([[1, 2], [-1, 3]]), fit.covariances * np.exp(nudge[2])
+        variances = np.diagonal(covariances, axis1=1, axis2=2)
+        total = {
+            "full": sum(stats.invwishart(9, scale).logpdf(c) for c in covariances),
+            "tied": stats.invwishart(9, scale).logpdf(covariances[0]),
+            "diag": stats.invgamma(4.5, scale=np.diag(scale) / 2).logpdf(variances).sum(),
+            "spherical": stats.invgamma(4.5, scale=101 / 2).logpdf(variances[:, 0]).sum(),
+        }[covariance_type]
+        total += log_joint([1, 1], means, covariances / 2, np.array([[3, 60]])).sum()
+        total += stats.dirichlet([5, 5]).logpdf(weights)
+        return total + log_density(gm.Mixture(weights, means, covariances), x).sum()
+
+    assert abs(optimize.minimize(lambda v: -log_posterior(v / 10), np.zeros(3)).x).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "reference",
+    REFERENCES["maximum_likelihood"],
+    ids=lambda r: f"{r['file']}-{r['n_components']}-{r['covariance_type']}",
+)
+def test_default_call_reaches_the_known_optimum(reference):
+    x = load(reference["file"], reference["columns"])
+    for seed in range(5):
+        fit = gm.fit(x, reference["n_components"], covariance_type=reference["covariance_type"], seed=seed)
+        assert fit.converged and fit.n_parameters == reference["n_parameters"]
+        assert fit.log_likelihood == pytest.approx(reference["log_likelihood"], abs=0.01)
+        assert fit.bic == pytest.approx(reference["bic"], abs=0.02)
+
+
+def test_optima_are_distinct_sorted_and_scored():
+    x = faithful()
+    fit = gm.fit(x, 3)
+    scores = [optimum.log_likelihood for optimum in fit.optima]
+    assert fit.optima[0] is fit and scores == sorted(scores, reverse=True)
+    assert sum(abs(score + 1119.214) < 0.01 for score in scores) == 1
+    assert scores == pytest.approx([log_density(optimum, x).sum() for optimum in fit.optima])
+
+
+def test_scores_and_labels_belong_to_the_returned_parameters():
+    x = np.random.default_rng(0).random((272, 2))
+    fit = gm.fit(x, 3, n_init=10, tol=0, max_iter=5)
+    assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), rel=1e-10)
+    joint = log_joint(fit.weights, fit.means, fit.covariances, x)
+    np.testing.assert_array_equal(fit.predict(x), joint.argmax(1))
+    twice = gm.fit(x, 3, init=gm.fit(x, 3, init=fit, tol=0, max_iter=5), tol=0, max_iter=5)
+    np.testing.assert_allclose(twice.means, gm.fit(x, 3, init=fit, tol=0, max_iter=10).means)
+
+
+@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+def test_bic_of_five_numbers(covariance_type):
+    assert gm.fit([1, 2, 3, 4, 5], 1, covariance_type=covariance_type).bic == pytest.approx(20.873997)
+
+
+def test_large_table_keeps_a_rare_far_cluster():
+    x = np.vstack([blobs([[0, 0], [6, 0]], size=100_000), blobs([[60, 80]], size=15)])
+    fit = gm.fit(x, 3)
+    np.testing.assert_allclose(np.sort(fit.weights) * len(x), [15, 1e5, 1e5], rtol=0.01)
+    assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), abs=0.05)
+
+
+def test_running_out_of_steps_warns():
+    with pytest.warns(gm.ConvergenceWarning, match="max_iter"):
+        assert not gm.fit(faithful(), 3, init=START, max_iter=3).converged

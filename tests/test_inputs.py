@@ -1,0 +1,126 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxgmm as gm
+from helpers import blobs
+from jaxgmm.numerics.programs import Program
+
+X = blobs([[0, 0], [6, 6]], size=40)
+ONE_COLUMN = gm.Mixture([0.5, 0.5], [0, 1], [1, 1])
+
+
+def spoiled(value):
+    x = X.copy()
+    x[3, 1] = value
+    return x
+
+
+@pytest.fixture
+def no_compiling(monkeypatch):
+    monkeypatch.setattr(Program, "compile", None)
+
+
+@pytest.mark.usefixtures("no_compiling")
+@pytest.mark.parametrize("call", [gm.fit, gm.sample])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": spoiled(np.inf)}, "infinite value in row 3, column 1"),
+        ({"x": spoiled(np.nan)}, "NaN in row 3, column 1"),
+        ({"x": spoiled(1e200)}, "rescale"),
+        ({"x": X * 1e-200}, "rescale"),
+        ({"x": X[:0]}, "no rows"),
+        ({"x": []}, "no rows"),
+        ({"x": X[:, :0]}, "no columns"),
+        ({"x": X[None]}, "shape"),
+        ({"x": [[1, 2], [3]]}, "unequal length"),
+        ({"x": ["1", "2"]}, "text"),
+        ({"x": X + 1j}, "complex"),
+        ({"x": pd.DataFrame({"a": X[:, 0], "kind": "b"})}, "'kind' holds text"),
+        ({"x": pd.DataFrame({"day": pd.date_range("2020", periods=9)})}, "'day' holds dates"),
+        ({"x": pd.DataFrame({"a": X[:, 0], "b": 0.1})}, "column 'b' is constant"),
+        ({"n_components": 0}, "n_components must be at least 1"),
+        ({"n_components": 2.5}, "n_components must be an integer"),
+        ({"covariance_type": "round"}, "covariance_type must be one of"),
+        ({"dtype": np.float16}, "dtype must be one of"),
+        ({"seed": 0.5}, "seed must be an integer"),
+        ({"prior": {"dof": 3}}, "must be a jaxgmm.Prior"),
+        ({"prior": gm.Prior(dof=0.5)}, "dof"),
+        ({"prior": gm.Prior(mean=[0, 0, 0])}, "mean has shape"),
+        ({"prior": gm.Prior(scale=np.eye(3))}, "scale has shape"),
+        ({"prior": gm.Prior(concentration=[1, 1, 1])}, "concentration has shape"),
+        ({"init": X}, "must be a Mixture"),
+        ({"init": ONE_COLUMN}, "have 1 columns"),
+        ({"init": ONE_COLUMN, "x": X[:, 0], "n_components": 3}, "2 weights"),
+        ({"init": gm.Mixture([0.5, 0.5], X[:2], [[2, 1], [1, 2]]), "covariance_type": "diag"}, "form"),
+    ],
+)
+def test_bad_input_is_named_before_compiling(call, change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(**{"x": X, "n_components": 2} | change)
+
+
+@pytest.mark.usefixtures("no_compiling")
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gm.sample(X, 2, n_chains=10**6, n_draws=10**6), "GiB of memory"),
+        (lambda: gm.sample(X, 2, n_chains=0), "n_chains"),
+        (lambda: gm.sample(X, 2, thin=0), "thin"),
+        (lambda: gm.sample(X, 2, n_warmup=-1), "n_warmup"),
+        (lambda: gm.sample(X, 2, n_warmup=2**31), "at most"),
+        (lambda: gm.sample(X, 2, method="magic"), "method"),
+        (lambda: gm.fit(X, 2, tol=-1), "tol"),
+        (lambda: gm.fit(X, 2, n_init=10**12), "GiB of memory"),
+        (lambda: gm.fit(X[:, 0], 2, init=ONE_COLUMN, n_init=3), "n_init"),
+        (lambda: gm.fit(X, 2, prior=gm.Prior(concentration=0.1)), "no mode"),
+        (lambda: gm.fit(np.random.default_rng(0).random((4, 10)), 1), "at least 11"),
+        (lambda: gm.Prior(concentration=0), "positive"),
+        (lambda: gm.Prior(mean=np.nan), "finite"),
+        (lambda: gm.Prior(scale=[[1, 2], [2, 1]]), "positive definite"),
+        (lambda: gm.Prior(scale=[[1, 0.5], [0, 1]]), "symmetric"),
+        (lambda: gm.Mixture([0.5, 0.6], [0, 1], [1, 1]), "sum to 1"),
+        (lambda: gm.Mixture([0.5, 0.5], [0, 1], [1, 0]), "positive definite"),
+        (lambda: gm.Mixture([0.5, 0.5], [0, 1, 2], [1, 1]), "shape"),
+        (lambda: ONE_COLUMN.log_density(X), "2 columns, but the model has 1"),
+    ],
+)
+def test_bad_options_are_named_before_compiling(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_containers_give_the_same_result():
+    whole = np.round(10 * X)
+    expected = gm.fit(whole, 2).means
+    frame = pd.DataFrame(whole, columns=["a", "b"])
+    for x in (whole.astype(np.int16), whole.tolist(), np.asfortranarray(whole), frame, frame.astype("Int64")):
+        np.testing.assert_array_equal(gm.fit(x, 2).means, expected)
+    np.testing.assert_array_equal(frame, np.round(10 * X))
+
+
+def awkward_tables():
+    rng = np.random.default_rng(0)
+    tied = rng.normal(size=(80, 2))
+    tied[:20] = 3
+    return {
+        "identical rows": (tied, 2),
+        "copied column": (X[:, [0, 0]], 2),
+        "wide": (rng.normal(size=(4, 10)), 2),
+        "few distinct rows": (np.tile([[0, 1], [1, 0], [2, 2], [3, 5]], (20, 1)), 5),
+    }
+
+
+@pytest.mark.parametrize("name", awkward_tables())
+def test_awkward_tables_give_sound_results_or_a_cause(name):
+    x, k = awkward_tables()[name]
+    results = [gm.sample(x, k, n_warmup=100, n_draws=100), gm.fit(x, k, prior=gm.Prior())]
+    try:
+        results.append(gm.fit(x, k))
+    except ValueError as error:
+        causes = {"identical rows": "repeated", "copied column": "copies", "wide": "rows", "few distinct rows": "distinct"}
+        assert causes[name] in str(error)
+    for result in results:
+        assert (np.linalg.eigvalsh(result.covariances) > 0).all()
+        assert np.isfinite(result.log_density(x)).all()
