@@ -73,7 +73,9 @@ def smallest_p_value(kernel, gaps=None, n_rounds=15):
     # Where each cell of the table lies among the prepared rows.
     cells = problem.columns.units.standardise(template)
     prepared = np.asarray(problem.data.rows)[:, 1:]
-    places = [np.nonzero(np.isclose(prepared[:, j, :, None], cells[:, j])) for j in range(N_COLUMNS)]
+    places = [
+        np.nonzero(np.isclose(prepared[:, j, :, None], cells[:, j])) for j in range(N_COLUMNS)
+    ]
 
     @jax.jit
     @jax.vmap
@@ -81,7 +83,9 @@ def smallest_p_value(kernel, gaps=None, n_rounds=15):
         own = problem._replace(data=problem.data._replace(rows=rows))
         state = kernel.first_state(key, parameters, own)._replace(hyper=hyper)
         if hasattr(state, "labels"):
-            state = state._replace(labels=state.labels.at[:N_ROWS].set(labels.astype(state.labels.dtype)))
+            state = state._replace(
+                labels=state.labels.at[:N_ROWS].set(labels.astype(state.labels.dtype))
+            )
         state, _ = kernel.advance(key, state, own, DOUBLE)
         return state.parameters, state.hyper
 

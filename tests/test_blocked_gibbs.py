@@ -7,7 +7,15 @@ import pytest
 import exact
 import geweke
 import jaxgmm as gm
-from helpers import COVARIANCE_TYPES, REFERENCES, blobs, chain_densities, load, log_density, z_scores
+from helpers import (
+    COVARIANCE_TYPES,
+    REFERENCES,
+    blobs,
+    chain_densities,
+    load,
+    log_density,
+    z_scores,
+)
 from jaxgmm import api
 
 RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
@@ -16,7 +24,9 @@ RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
 @pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_matches_enumeration(covariance_type, dtype):
-    post = gm.sample(exact.X, 3, covariance_type=covariance_type, prior=exact.PRIOR, dtype=dtype, **RUN)
+    post = gm.sample(
+        exact.X, 3, covariance_type=covariance_type, prior=exact.PRIOR, dtype=dtype, **RUN
+    )
     assert exact.Enumeration(exact.X, 3, exact.PRIOR, covariance_type).worst_z(post) < 4.5
 
 
@@ -76,7 +86,13 @@ def test_vague_prior_gives_no_nan(concentration):
     prior = gm.Prior.normal_gamma(0, 0.05, 0.05, 0.05, concentration)
     post = gm.sample(x, 6, prior=prior, n_chains=256, n_warmup=0, n_draws=300)
     assert (post.n_occupied < 6).any()
-    for values in (post.weights, post.means, post.covariances, post.log_likelihood, post.log_density(x)):
+    for values in (
+        post.weights,
+        post.means,
+        post.covariances,
+        post.log_likelihood,
+        post.log_density(x),
+    ):
         assert np.isfinite(values).all()
 
 

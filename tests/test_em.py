@@ -22,7 +22,9 @@ def test_matches_scikit_learn_step_for_step(covariance_type, steps):
         "spherical": np.ones(3),
     }[covariance_type]
     peer = GaussianMixture(3, covariance_type=covariance_type, tol=0, max_iter=steps, reg_covar=0)
-    peer.set_params(weights_init=START.weights, means_init=START.means, precisions_init=precisions / 9)
+    peer.set_params(
+        weights_init=START.weights, means_init=START.means, precisions_init=precisions / 9
+    )
     with warnings.catch_warnings(action="ignore"):
         peer.fit(x)
     fit = gm.fit(x, 3, covariance_type=covariance_type, init=START, tol=0, max_iter=steps)
@@ -50,7 +52,10 @@ def test_map_is_the_mode_of_the_posterior(covariance_type):
 
     def log_posterior(nudge):
         weights = fit.weights + nudge[0] * np.array([0.1, -0.1])
-        means, covariances = fit.means + nudge[1] * np.array([[1, 2], [-1, 3]]), fit.covariances * np.exp(nudge[2])
+        means, covariances = (
+            fit.means + nudge[1] * np.array([[1, 2], [-1, 3]]),
+            fit.covariances * np.exp(nudge[2]),
+        )
         variances = np.diagonal(covariances, axis1=1, axis2=2)
         total = {
             "full": sum(stats.invwishart(9, scale).logpdf(c) for c in covariances),
@@ -73,7 +78,9 @@ def test_map_is_the_mode_of_the_posterior(covariance_type):
 def test_default_call_reaches_the_known_optimum(reference):
     x = load(reference["file"], reference["columns"])
     for seed in range(5):
-        fit = gm.fit(x, reference["n_components"], covariance_type=reference["covariance_type"], seed=seed)
+        fit = gm.fit(
+            x, reference["n_components"], covariance_type=reference["covariance_type"], seed=seed
+        )
         assert fit.converged and fit.n_parameters == reference["n_parameters"]
         assert fit.log_likelihood == pytest.approx(reference["log_likelihood"], abs=0.01)
         assert fit.bic == pytest.approx(reference["bic"], abs=0.02)
@@ -100,7 +107,9 @@ def test_scores_and_labels_belong_to_the_returned_parameters():
 
 @pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
 def test_bic_of_five_numbers(covariance_type):
-    assert gm.fit([1, 2, 3, 4, 5], 1, covariance_type=covariance_type).bic == pytest.approx(20.873997)
+    assert gm.fit([1, 2, 3, 4, 5], 1, covariance_type=covariance_type).bic == pytest.approx(
+        20.873997
+    )
 
 
 def test_large_table_keeps_a_rare_far_cluster():

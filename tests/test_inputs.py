@@ -53,7 +53,10 @@ def no_compiling(monkeypatch):
         ({"init": X}, "must be a Mixture"),
         ({"init": ONE_COLUMN}, "have 1 columns"),
         ({"init": ONE_COLUMN, "x": X[:, 0], "n_components": 3}, "2 weights"),
-        ({"init": gm.Mixture([0.5, 0.5], X[:2], [[2, 1], [1, 2]]), "covariance_type": "diag"}, "form"),
+        (
+            {"init": gm.Mixture([0.5, 0.5], X[:2], [[2, 1], [1, 2]]), "covariance_type": "diag"},
+            "form",
+        ),
     ],
 )
 def test_bad_input_is_named_before_compiling(call, change, message):
@@ -95,7 +98,13 @@ def test_containers_give_the_same_result():
     whole = np.round(10 * X)
     expected = gm.fit(whole, 2).means
     frame = pd.DataFrame(whole, columns=["a", "b"])
-    for x in (whole.astype(np.int16), whole.tolist(), np.asfortranarray(whole), frame, frame.astype("Int64")):
+    for x in (
+        whole.astype(np.int16),
+        whole.tolist(),
+        np.asfortranarray(whole),
+        frame,
+        frame.astype("Int64"),
+    ):
         np.testing.assert_array_equal(gm.fit(x, 2).means, expected)
     np.testing.assert_array_equal(frame, np.round(10 * X))
 
@@ -119,7 +128,12 @@ def test_awkward_tables_give_sound_results_or_a_cause(name):
     try:
         results.append(gm.fit(x, k))
     except ValueError as error:
-        causes = {"identical rows": "repeated", "copied column": "copies", "wide": "rows", "few distinct rows": "distinct"}
+        causes = {
+            "identical rows": "repeated",
+            "copied column": "copies",
+            "wide": "rows",
+            "few distinct rows": "distinct",
+        }
         assert causes[name] in str(error)
     for result in results:
         assert (np.linalg.eigvalsh(result.covariances) > 0).all()

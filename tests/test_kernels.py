@@ -29,7 +29,9 @@ def test_vmap_over_keys_and_raw_data_sets(kernel_type):
         return kernel.unpack(run(kernel, key, x)[0].parameters, x)[1:]
 
     over_keys = jax.vmap(means, (0, None))
-    found, variances = jax.jit(jax.vmap(over_keys, (None, 0)))(jax.random.split(jax.random.key(0), 4), data)
+    found, variances = jax.jit(jax.vmap(over_keys, (None, 0)))(
+        jax.random.split(jax.random.key(0), 4), data
+    )
     expected = np.array([[0, 10], [0, 20], [0, 3000]])[:, None]
     assert abs(np.sort(found[..., 0]) - expected).max() < 0.4
     assert abs(variances - 1).max() < 0.5
@@ -38,7 +40,9 @@ def test_vmap_over_keys_and_raw_data_sets(kernel_type):
 def test_em_kernel_is_what_fit_runs():
     x, kernel = faithful(), gm.EM(2)
     start = gm.Mixture([0.5, 0.5], [[2, 50], [4, 85]], 9 * np.eye(2))
-    _, info = jax.jit(lambda data: run(kernel, jax.random.PRNGKey(0), data, 11, start))(kernel.prepare(x))
+    _, info = jax.jit(lambda data: run(kernel, jax.random.PRNGKey(0), data, 11, start))(
+        kernel.prepare(x)
+    )
     history = gm.fit(x, 2, init=start, tol=0, max_iter=10).history
     np.testing.assert_allclose(info.log_likelihood, history, rtol=1e-5)
 
@@ -47,6 +51,14 @@ def test_new_values_and_lengths_compile_nothing(monkeypatch):
     gm.sample(blobs([0, 5]), 2, prior=gm.Prior(1, 0, 1, 3, 1), n_draws=20)
     gm.fit(blobs([0, 5]), 2)
     monkeypatch.setattr(driver.lax, "while_loop", None)  # any new trace of the loop would fail
-    post = gm.sample(blobs([1, 7], seed=1), 2, prior=gm.Prior(2, 1, 3, 4, 5), n_draws=3000, n_warmup=7, thin=2, seed=1)
+    post = gm.sample(
+        blobs([1, 7], seed=1),
+        2,
+        prior=gm.Prior(2, 1, 3, 4, 5),
+        n_draws=3000,
+        n_warmup=7,
+        thin=2,
+        seed=1,
+    )
     assert post.n_draws == 3000
     assert gm.fit(blobs([1, 7], seed=1), 2, max_iter=777, tol=1e-7, seed=1).converged

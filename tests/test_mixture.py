@@ -46,9 +46,14 @@ def test_simulate_has_the_right_moments():
 def test_posterior_predictions_average_the_draws(covariance_type):
     x = blobs([[0, 0], [4, 1]])
     post = gm.sample(x, 2, covariance_type=covariance_type, n_draws=37)
-    draws = zip(*(a.reshape(-1, *a.shape[2:]) for a in (post.weights, post.means, post.covariances)), strict=True)
+    draws = zip(
+        *(a.reshape(-1, *a.shape[2:]) for a in (post.weights, post.means, post.covariances)),
+        strict=True,
+    )
     joint = np.array([log_joint(*draw, x) for draw in draws])
-    np.testing.assert_allclose(post.predict_proba(x), special.softmax(joint, axis=2).mean(0), atol=1e-9)
+    np.testing.assert_allclose(
+        post.predict_proba(x), special.softmax(joint, axis=2).mean(0), atol=1e-9
+    )
     simulated = post.simulate(100_000, seed=0)
     np.testing.assert_allclose(np.cov(simulated.T), np.cov(x.T), atol=0.3)
 

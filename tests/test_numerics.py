@@ -26,7 +26,9 @@ def test_cipher_is_jaxs_threefry(words):
 def test_gamma_normal_and_uniform_draws(shape):
     draw = jax.vmap(random.variates, (0, None, None))
     with jax.enable_x64(True):
-        drawn = jax.jit(draw, static_argnums=2)(random.subkeys(KEY, 200), np.full(1000, shape, float), 500)
+        drawn = jax.jit(draw, static_argnums=2)(
+            random.subkeys(KEY, 200), np.full(1000, shape, float), 500
+        )
     log_gammas, normals, uniforms = (np.asarray(values, float).ravel() for values in drawn)
     assert np.isfinite(log_gammas).all()
     assert stats.kstest(log_gammas, stats.loggamma(shape).cdf).pvalue > 1e-4
@@ -52,7 +54,9 @@ def test_factor_and_solve(size, seed):
         solution = np.asarray(jax.jit(linalg.solve_lower)(whitener, b))
         assert np.isnan(jax.jit(linalg.inverse_cholesky)(-matrix)).any()
     assert not np.triu(whitener, 1).any()
-    np.testing.assert_allclose(whitener @ matrix @ whitener.swapaxes(1, 2) - np.eye(size), 0, atol=1e-8)
+    np.testing.assert_allclose(
+        whitener @ matrix @ whitener.swapaxes(1, 2) - np.eye(size), 0, atol=1e-8
+    )
     np.testing.assert_allclose((whitener @ solution[..., None])[..., 0], b, atol=1e-8)
 
 

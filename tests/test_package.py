@@ -6,7 +6,18 @@ from pathlib import Path
 import jaxgmm as gm
 from helpers import blobs
 
-LAYERS = ["shapes", "numerics", "model", "inference", "analysis", "results", "api", "plot", "hmc", "sklearn"]
+LAYERS = [
+    "shapes",
+    "numerics",
+    "model",
+    "inference",
+    "analysis",
+    "results",
+    "api",
+    "plot",
+    "hmc",
+    "sklearn",
+]
 
 
 def test_import_is_light_and_a_call_leaves_jax_as_it_was():

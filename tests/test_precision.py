@@ -25,10 +25,14 @@ def test_tiny_units_get_no_absolute_ridge():
 
 
 @pytest.mark.parametrize("separation", [30, 300, 1e4, 1e6, 1e9])
-@pytest.mark.parametrize(("offset", "scales"), [(0, [1, 1]), ([1e9, 0], [1, 1e-8]), (0, [1e8, 1e-8])])
+@pytest.mark.parametrize(
+    ("offset", "scales"), [(0, [1, 1]), ([1e9, 0], [1, 1e-8]), (0, [1e8, 1e-8])]
+)
 def test_far_clusters_in_odd_units(separation, offset, scales):
     x = blobs([[0, 0], [separation, -separation]], size=2500) * scales + offset
-    truth = gm.Mixture([0.5, 0.5], *zip(*[(p.mean(0), np.cov(p.T, ddof=0)) for p in np.split(x, 2)], strict=True))
+    truth = gm.Mixture(
+        [0.5, 0.5], *zip(*[(p.mean(0), np.cov(p.T, ddof=0)) for p in np.split(x, 2)], strict=True)
+    )
     variances = np.diagonal(truth.covariances, axis1=1, axis2=2)
     fit = gm.fit(x, 2, n_init=4, tol=0, max_iter=20)
     found = np.diagonal(fit.covariances[np.argsort(fit.means[:, 0])], axis1=1, axis2=2)
@@ -39,7 +43,9 @@ def test_far_clusters_in_odd_units(separation, offset, scales):
     drawn = np.diagonal(post.covariances, axis1=-2, axis2=-1).mean((0, 1, 2))
     np.testing.assert_allclose(drawn, variances.mean(0), rtol=0.005)  # Monte Carlo and the prior
     last = gm.Mixture(post.weights[0, -1], post.means[0, -1], post.covariances[0, -1])
-    assert post.log_likelihood[0, -1] == pytest.approx(log_density(last, x).sum(), abs=1e-4 * len(x))
+    assert post.log_likelihood[0, -1] == pytest.approx(
+        log_density(last, x).sum(), abs=1e-4 * len(x)
+    )
 
 
 def test_nearly_collinear_columns():
@@ -54,7 +60,9 @@ def test_counts_and_sums_past_float32s_reach():
     x = np.random.default_rng(0).standard_normal(2**24 + 2**20 + 1)
     fit = gm.fit(x, 1, init=gm.Mixture([1], [1], [2]), tol=0, max_iter=1, dtype="float32")
     assert fit.covariances.item() == pytest.approx(x.var(), rel=1e-5)
-    assert fit.log_likelihood / len(x) == pytest.approx(-np.log(2 * np.pi * np.e * x.var()) / 2, rel=1e-6)
+    assert fit.log_likelihood / len(x) == pytest.approx(
+        -np.log(2 * np.pi * np.e * x.var()) / 2, rel=1e-6
+    )
 
 
 def test_forced_float32_is_right_or_refuses():
@@ -72,23 +80,38 @@ def test_the_bound_covers_float32s_real_error(n_rows, n_columns):
     @jax.jit
     def single(problem, parameters):
         structure = kernel.structure
-        statistics, _ = rows.pass_over_rows(structure, SINGLE, parameters, problem, rows.expected_shares)
+        statistics, _ = rows.pass_over_rows(
+            structure, SINGLE, parameters, problem, rows.expected_shares
+        )
         scorer = rows.make_scorer(structure, parameters, SINGLE)
         joint = rows.log_joint(structure, scorer, problem.data.rows[0].astype("float32"))
-        return statistics, joint.max(0), rounding_error(structure, SINGLE, problem, parameters, statistics)
+        return (
+            statistics,
+            joint.max(0),
+            rounding_error(structure, SINGLE, problem, parameters, statistics),
+        )
 
     rng = np.random.default_rng(0)
     for separation in (20, 50, 150, 400):
         for step in (1e-9, 0.25, 1, 2):  # rounded values make the errors of a sum add up
-            x = np.round(blobs(np.outer([0, 1], np.full(n_columns, separation)), n_rows // 2, rng) / step) * step
+            x = (
+                np.round(
+                    blobs(np.outer([0, 1], np.full(n_columns, separation)), n_rows // 2, rng) / step
+                )
+                * step
+            )
             halves = np.split(x, 2)
             covariances = np.array([np.atleast_2d(np.cov(half.T, ddof=0)) for half in halves])
             truth = gm.Mixture([0.5, 0.5], [half.mean(0) for half in halves], covariances)
             problem = kernel.prepare(x)
             with jax.enable_x64(True):
-                statistics, scores, bound = jax.device_get(single(problem, kernel.read_start(truth, problem)))
+                statistics, scores, bound = jax.device_get(
+                    single(problem, kernel.read_start(truth, problem))
+                )
             units = problem.columns.units
-            variances = np.diagonal(statistics.scatter, axis1=1, axis2=2) / statistics.counts[:, None]
+            variances = (
+                np.diagonal(statistics.scatter, axis1=1, axis2=2) / statistics.counts[:, None]
+            )
             errors = variances * units.scale**2 / np.diagonal(covariances, axis1=1, axis2=2) - 1
             assert abs(errors).max() < bound
             assert abs(scores[:200] - units.log_volume - log_density(truth, x[:200])).max() < bound

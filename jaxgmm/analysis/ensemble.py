@@ -27,7 +27,9 @@ class Ensemble:
         centre = weights @ means
         variances = np.diagonal(covariances, axis1=1, axis2=2) + (means - centre) ** 2
         units = Units(centre, np.sqrt(weights @ variances))
-        return cls(structure, units, standard_parameters(structure, units, weights, means, covariances))
+        return cls(
+            structure, units, standard_parameters(structure, units, weights, means, covariances)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +50,9 @@ class Ensemble:
     def pick(self, flat_index: Array) -> "Ensemble":
         """Members by their position in row-major order, without copying the others."""
         parameters = self.parameters if self.shape else take(self.parameters, None)
-        return replace(self, parameters=take(parameters, np.unravel_index(flat_index, self.shape or 1)))
+        return replace(
+            self, parameters=take(parameters, np.unravel_index(flat_index, self.shape or 1))
+        )
 
     def thinned(self, most: int) -> "Ensemble":
         """At most `most` members, evenly spread."""
@@ -73,7 +77,9 @@ class Ensemble:
             piece = max(piece, 2**18)
         for start in range(0, n, piece):
             count = min(piece, n - start)
-            members, member_of_row = np.unique(generator.integers(self.size, size=count), return_inverse=True)
+            members, member_of_row = np.unique(
+                generator.integers(self.size, size=count), return_inverse=True
+            )
             log_weights, means, whitener = self.pick(members).parameters
             gumbels = generator.gumbel(size=(count, self.n_components))
             labels = (log_weights[member_of_row] + gumbels).argmax(1)

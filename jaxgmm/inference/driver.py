@@ -95,7 +95,9 @@ class Driver:
     @cached_property
     def capacity(self) -> int:
         """Records that one call can bring back from the device."""
-        group_bytes = self.placement.group_size * record_bytes(self.kernel.empty_record(self.problem))
+        group_bytes = self.placement.group_size * record_bytes(
+            self.kernel.empty_record(self.problem)
+        )
         return min(_BUFFER_BYTES // group_bytes + 1, 1024)
 
     def run(
@@ -138,7 +140,9 @@ class Driver:
         rungs = np.repeat([group.rung for group in groups], self.placement.group_size)[:n_chains]
         n_kept = max(step - first_kept, 0) // schedule.thin
         records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), run.records)
-        return Outcome(Checkpoint(states, checkpoint.keys, rungs, np.int64(step)), records, interrupted)
+        return Outcome(
+            Checkpoint(states, checkpoint.keys, rungs, np.int64(step)), records, interrupted
+        )
 
     def _pace(self, n_groups: int) -> int:
         """Steps in a round. Results do not depend on it, so a rough cost will do."""
@@ -160,12 +164,11 @@ class _Group(NamedTuple):
 class _Run:
     """One call of `Driver.run`: the compiled loop, and the host arrays that it fills."""
 
-    def __init__(
-        self, driver: Driver, keys: NDArray, first_kept: int, schedule: Schedule
-    ) -> None:
+    def __init__(self, driver: Driver, keys: NDArray, first_kept: int, schedule: Schedule) -> None:
         self.driver, self.keys, self.first_kept, self.thin = driver, keys, first_kept, schedule.thin
         self.records = jax.tree.map(
-            lambda leaf: np.empty((schedule.n_kept, len(keys), *leaf.shape), leaf.dtype), driver.kernel.empty_record(driver.problem)
+            lambda leaf: np.empty((schedule.n_kept, len(keys), *leaf.shape), leaf.dtype),
+            driver.kernel.empty_record(driver.problem),
         )
 
     def advance(self, step: int, stop: int, group: _Group) -> _Group:
@@ -175,13 +178,19 @@ class _Run:
         while step < stop and not finished:
             slot = max(step - self.first_kept, 0) // thin
             origin = self.first_kept + slot * thin
-            span = np.array([step, min(stop, origin + driver.capacity * thin), origin, thin], np.int32)
+            span = np.array(
+                [step, min(stop, origin + driver.capacity * thin), origin, thin], np.int32
+            )
             ease_below = np.float64(step_down_error(driver.ladder, rung))
             loop = driver.loop(rung)
-            result = jax.device_get(loop((states, self.keys[chains]), driver.problem, span, ease_below))
+            result = jax.device_get(
+                loop((states, self.keys[chains]), driver.problem, span, ease_below)
+            )
             states, step, finished = result.states, int(result.step), bool(result.finished)
             count = max(step - origin, 0) // thin
-            for host, buffer in zip(*map(jax.tree.leaves, (self.records, result.buffer)), strict=True):
+            for host, buffer in zip(
+                *map(jax.tree.leaves, (self.records, result.buffer)), strict=True
+            ):
                 host[slot : slot + count, real] = buffer[:count, : real.stop - real.start]
             rung -= int(result.overprecise)
             if result.imprecise:

@@ -149,7 +149,9 @@ class EM(Kernel):
     def _log_prior(self, parameters: Parameters, learned: Hyper | None, problem: Problem) -> Array:
         if problem.prior is None or learned is None:
             return 0.0
-        given = conjugate.log_prior(self.structure, problem.prior, learned, problem.fixed, parameters)
+        given = conjugate.log_prior(
+            self.structure, problem.prior, learned, problem.fixed, parameters
+        )
         return given + hyper.log_density(self.structure, problem.prior, learned)
 
     def _least_variance(self, problem: Problem) -> Float[Array, " D"]:

@@ -89,7 +89,9 @@ class Restarts:
             remedies[1] = "a prior with a larger scale"
         if self.dtype == "float32":
             remedies.append("the default dtype, as float32 may be too coarse")
-        return f"Every EM run ended in a singular covariance: {cause}. Try {', or '.join(remedies)}."
+        return (
+            f"Every EM run ended in a singular covariance: {cause}. Try {', or '.join(remedies)}."
+        )
 
     def _driver(self, n_runs: int) -> Driver:
         placement = place(self.em.structure, self.em.n_components, self.table.values.shape, n_runs)

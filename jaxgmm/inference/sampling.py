@@ -53,8 +53,12 @@ class Job:
             with ThreadPoolExecutor(1) as background:
                 # Compiling is the larger part of a small run, and need not wait for the starts.
                 background.submit(driver.compile)
-                pool = starts.make_pool(self.kernel, self.table, self.problem.columns.units, pool_key)
-                parameters = starts.chain_starts(self.kernel, self.problem, pool, start_key, self.n_chains)
+                pool = starts.make_pool(
+                    self.kernel, self.table, self.problem.columns.units, pool_key
+                )
+                parameters = starts.chain_starts(
+                    self.kernel, self.problem, pool, start_key, self.n_chains
+                )
         else:
             parameters = take(take(start, None), np.zeros(self.n_chains, int))
         outcome = driver.run(driver.start(keys, parameters), schedule, progress)

@@ -19,7 +19,11 @@ _MOST_ROWS = 2**14
 
 
 def seed_parameters(
-    structure: Structure, n_components: int, key: random.Key, problem: Problem, style: Int[Array, ""]
+    structure: Structure,
+    n_components: int,
+    key: random.Key,
+    problem: Problem,
+    style: Int[Array, ""],
 ) -> Parameters:
     """Put equal components on chosen rows.
 

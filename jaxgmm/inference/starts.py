@@ -81,7 +81,9 @@ def search(
     prior = problem.prior._replace(concentration=np.maximum(problem.prior.concentration, 1))
     em = EM(kernel.n_components, covariance_type=kernel.covariance_type)
     placement = place(em.structure, em.n_components, pool.values.shape, len(styles))
-    driver = Driver(em, placement.load(problem._replace(prior=prior), pool), placement, LADDERS["float64"])
+    driver = Driver(
+        em, placement.load(problem._replace(prior=prior), pool), placement, LADDERS["float64"]
+    )
     outcome = run_em(driver, draw_seeds(driver, key, styles), _SEARCH_STEPS, _SEARCH_TOL)
     states = outcome.checkpoint.states
     usable = (states.status <= Status.OUT_OF_STEPS) & np.isfinite(states.objective)

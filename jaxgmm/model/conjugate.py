@@ -73,7 +73,9 @@ def draw(
         least = 0.3 * jnp.log(jnp.finfo(log_masses.dtype).tiny.item())
         chi = jnp.exp(jnp.maximum(log_half_chi_squares, jnp.maximum(least, -60)) / 2) * 2**0.5
         whitener = structure.draw_whitener(conditional.scale, chi, normals[1])
-    offsets = structure.unwhiten(whitener, jnp.sqrt(conditional.mean_variance)[:, None] * normals[0])
+    offsets = structure.unwhiten(
+        whitener, jnp.sqrt(conditional.mean_variance)[:, None] * normals[0]
+    )
     drawn = Parameters(jax.nn.log_softmax(log_masses), conditional.mean + offsets, whitener)
     return drawn.replace_fixed(fixed)
 
@@ -85,7 +87,9 @@ def mode(structure: Structure, conditional: Conditional, fixed: Parameters) -> P
     divisor += structure.pool_counts(means_drawn, n_columns)
     masses = jnp.maximum(conditional.concentration - 1, 1e-30)
     whitener = structure.whitener(conditional.scale / structure.expand(divisor))
-    return Parameters(jnp.log(masses / masses.sum()), conditional.mean, whitener).replace_fixed(fixed)
+    return Parameters(jnp.log(masses / masses.sum()), conditional.mean, whitener).replace_fixed(
+        fixed
+    )
 
 
 def squared_offsets(
@@ -110,7 +114,9 @@ def log_prior(
         total += ((prior.concentration - 1) * parameters.log_weights).sum()
     if fixed.means is None:
         distances = hyper.mean_precision * squared_offsets(structure, prior, parameters)
-        total += (log_determinant + (n_columns * jnp.log(hyper.mean_precision) - distances) / 2).sum()
+        total += (
+            log_determinant + (n_columns * jnp.log(hyper.mean_precision) - distances) / 2
+        ).sum()
     if fixed.whitener is None:
         power = (prior.dof + structure.width(n_columns) + 1) / structure.multiplicity(n_columns)
         total += power * log_determinant.sum()

@@ -55,7 +55,9 @@ def draw(
 ) -> Hyper:
     rates = _gamma_rates(structure, prior, used, parameters)
     if rates.mean_precision is not None:
-        hyper = hyper._replace(mean_precision=jnp.exp(log_gammas.mean_precision) / rates.mean_precision)
+        hyper = hyper._replace(
+            mean_precision=jnp.exp(log_gammas.mean_precision) / rates.mean_precision
+        )
     if rates.scale is not None:
         free = jnp.exp(log_gammas.scale) / rates.scale
         shape = gamma_shapes(structure, prior, used).scale

@@ -83,14 +83,16 @@ def rounding_error(
         counts = statistics.counts[..., None]
         variance = abs(structure.diagonal(statistics.scatter)) / xp.maximum(counts, 1e-30)
         distance, spread = statistics.means**2 * precision, variance * precision
-    if arithmetic.centred:
-        distance = xp.sqrt(distance)  # only the rounding of the rows themselves remains
+    # The factors are the largest measured on rounded and unrounded data, with a margin.
+    of_scores = (3 + distance.shape[-1] ** 0.5) * distance + 8 * spread
+    if arithmetic.centred:  # only the rounding of the rows themselves grows with distance
+        of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
     n_blocks, _, block_size = data.rows.shape
     terms = xp.minimum(counts * data.rows_per_weight / n_blocks, block_size)
-    # Rounding in a block's sum averages out, except where the same value is added again and again.
-    growth = 2 + xp.sqrt(terms / n_blocks) / 2 + terms / 4 * xp.sqrt(problem.columns.tie_rate)
-    of_scores = 2 * small_sum(distance + 4 * spread)[..., None]
-    error = xp.where(counts > 0, xp.maximum(of_scores, growth * (distance + spread)), 0)
+    # Rounding in a block's sum averages out, except where the same values are added repeatedly.
+    repeats = xp.sqrt(xp.minimum(100 * problem.columns.tie_rate, 1))
+    of_variances = (3 + 1.5 * xp.sqrt(terms / n_blocks) + repeats * terms / 2) * (distance + spread)
+    error = xp.where(counts > 0, xp.maximum(small_sum(of_scores)[..., None], of_variances), 0)
     error *= float(np.finfo(arithmetic.available_dtype).eps)
     broken = ~xp.isfinite(error + parameters.means + precision + parameters.log_weights[..., None])
     return xp.where(broken, xp.inf, error).max((-2, -1))

@@ -59,7 +59,9 @@ class Prior:
             object.__setattr__(self, field, value if value.ndim else float(value))
 
     @classmethod
-    def normal_gamma(cls, m: Any, kappa: float, a: float, b: Any, concentration: Any = 1) -> "Prior":
+    def normal_gamma(
+        cls, m: Any, kappa: float, a: float, b: Any, concentration: Any = 1
+    ) -> "Prior":
         """``precision ~ Gamma(a, rate=b)`` and ``mean ~ Normal(m, 1 / (kappa * precision))``."""
         return cls(concentration, m, kappa, 2 * as_floats(a, "a"), 2 * as_floats(b, "b"))
 
@@ -97,7 +99,10 @@ def standard_prior(
         scale, scale_rate = structure.from_diagonal(floor), None  # never read
     elif prior.scale is None:
         typical = structure.average_columns(columns.variance) / n_components ** (2 / n_columns)
-        scale, scale_rate = structure.from_diagonal(xp.maximum(typical, floor)), HYPER_SHAPE / typical
+        scale, scale_rate = (
+            structure.from_diagonal(xp.maximum(typical, floor)),
+            HYPER_SHAPE / typical,
+        )
     else:
         dense = prior.scale if np.ndim(prior.scale) == 2 else prior.scale * np.eye(n_columns)
         scale, scale_rate = units.standardise_matrix(structure, dense), None

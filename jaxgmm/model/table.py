@@ -27,8 +27,10 @@ def read_table(x: Any) -> Table:
     """Accept `[N, D]` or `[N]` as an array, a list, a DataFrame or a Series."""
     if hasattr(x, "toarray"):
         raise TypeError("x is a sparse matrix; pass x.toarray().")
-    if hasattr(x, "columns"):
-        table = _read_frame(x)
+    if isinstance(x, np.ndarray) and x.dtype.names and x.ndim == 1:
+        table = _read_columns(x, list(x.dtype.names))
+    elif hasattr(x, "columns"):
+        table = _read_columns(x, list(x.columns))
     else:
         name = getattr(x, "name", None)
         values = _to_float(x, "x")
@@ -44,7 +46,7 @@ def read_table(x: Any) -> Table:
 
 def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Float[NDArray, "N D"]:
     """Rows for a fitted model. A DataFrame's columns are matched by name."""
-    if names and _column_names(x):
+    if names and _as_names(list(getattr(x, "columns", ()))):
         if missing := [name for name in names if name not in x.columns]:
             raise ValueError(f"x lacks the columns {missing} that the model was fitted to.")
         x = x[list(names)]
@@ -55,20 +57,18 @@ def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Floa
     return values
 
 
-def _column_names(x: Any) -> tuple[str, ...] | None:
-    labels = tuple(getattr(x, "columns", ()))
-    return labels if labels and all(isinstance(label, str) for label in labels) else None
+def _as_names(labels: list) -> tuple[str, ...] | None:
+    return tuple(labels) if labels and all(isinstance(label, str) for label in labels) else None
 
 
-def _read_frame(frame: Any) -> Table:
-    labels = list(frame.columns)
+def _read_columns(frame: Any, labels: list) -> Table:
     if len(set(labels)) < len(labels):
         repeated = next(label for label in labels if labels.count(label) > 1)
         raise ValueError(f"x has more than one column named {repeated!r}.")
     values = np.empty((len(frame), len(labels)))
     for index, label in enumerate(labels):
         values[:, index] = _to_float(frame[label], f"Column {label!r}")
-    return Table(values, _column_names(frame))
+    return Table(values, _as_names(labels))
 
 
 def _to_float(values: Any, name: str) -> NDArray:

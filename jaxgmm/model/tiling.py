@@ -21,7 +21,9 @@ class Budget(NamedTuple):
 
 # A CPU's block should stay in its L2 cache. An accelerator needs few, large launches instead.
 _CPU = Budget(scores=2**16, features=2**17, fewest_rows=256, most_rows=2048, parameters=2**20)
-_ACCELERATOR = Budget(scores=2**27, features=2**27, fewest_rows=256, most_rows=2**16, parameters=2**25)
+_ACCELERATOR = Budget(
+    scores=2**27, features=2**27, fewest_rows=256, most_rows=2**16, parameters=2**25
+)
 
 
 class Tile(NamedTuple):

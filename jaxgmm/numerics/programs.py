@@ -14,7 +14,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], n_workers: int) -> list[Result]:
+def in_threads(
+    work: Callable[[Item], Result], items: Iterable[Item], n_workers: int
+) -> list[Result]:
     """XLA spreads a small loop body over cores poorly; a thread for each core scales almost fully."""
     items = list(items)
     if min(n_workers, len(items)) <= 1:

@@ -82,7 +82,9 @@ def _gaussian(radial: Array, angular: Array) -> Array:
     return jnp.sqrt(-2 * jnp.log(radial)) * angle * series
 
 
-def _flat_under_vmap(elementwise: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
+def _flat_under_vmap(
+    elementwise: Callable[..., tuple[Array, Array]],
+) -> Callable[..., tuple[Array, Array]]:
     """Keep a function of equal-length vectors one-dimensional, so that its loops vectorise."""
     wrapped = jax.custom_batching.custom_vmap(elementwise)
 

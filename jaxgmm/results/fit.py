@@ -25,7 +25,6 @@ class Fit(Mixture):
         The distinct optima, best first, beginning with this one.
     """
 
-
     def __init__(
         self,
         ensemble: Ensemble,

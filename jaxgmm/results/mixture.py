@@ -34,7 +34,9 @@ class Mixture(Model):
             validation.as_covariances(covariances, "covariances", *self.means.shape)
         )
         if columns is not None and len(columns) != self.means.shape[1]:
-            raise ValueError(f"{len(columns)} column names were given for {self.means.shape[1]} columns.")
+            raise ValueError(
+                f"{len(columns)} column names were given for {self.means.shape[1]} columns."
+            )
         ensemble = Ensemble.from_values(self.weights, self.means, self.covariances)
         super().__init__(ensemble, None if columns is None else tuple(columns))
 
@@ -42,7 +44,9 @@ class Mixture(Model):
         return f"Mixture: {self._size()}\n{self._table()}"
 
     def _size(self) -> str:
-        return f"{text.count(self.n_components, 'component')}, {text.count(self.n_features, 'column')}"
+        return (
+            f"{text.count(self.n_components, 'component')}, {text.count(self.n_features, 'column')}"
+        )
 
     def _table(self) -> str:
         sds = np.sqrt(np.diagonal(self.covariances, axis1=1, axis2=2))

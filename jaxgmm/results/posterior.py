@@ -12,7 +12,9 @@ class Posterior(Model):
 
     def __init__(self, job: Job, trace: Trace) -> None:
         units = job.problem.columns.units
-        super().__init__(Ensemble(job.kernel.structure, units, trace.draws.parameters), job.table.names)
+        super().__init__(
+            Ensemble(job.kernel.structure, units, trace.draws.parameters), job.table.names
+        )
         self._job, self._trace = job, trace
 
     @property

@@ -1,0 +1,166 @@
+"""Blocked Gibbs beside bayesm, and EM beside scikit-learn and gmmx."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+
+from benchmarks import peers, tools
+from benchmarks.tools import Settings, Shape, found, heading, row, steady
+
+SHAPES = [
+    Shape(100, 1, 6, 256),
+    Shape(272, 2, 3, 256),
+    Shape(10_000, 4, 5, 8),
+    Shape(1_000_000, 2, 8, 4),
+    Shape(100_000, 16, 16, 4),
+    Shape(50_000, 64, 32, 4),
+]
+
+
+def shapes(settings: Settings) -> list[Shape]:
+    """The standard shapes, then two drawn from the seed."""
+    if settings.tiny:
+        return SHAPES[1:2]
+    rng = np.random.default_rng(settings.seed)
+    ranges = [[(300, 3000), (1, 6), (2, 9), (9, 70)], [(20_000, 200_000), (3, 13), (3, 13), (4, 9)]]
+    return SHAPES + [Shape(*(int(rng.integers(*r)) for r in four)) for four in ranges]
+
+
+def gibbs_steps(x: np.ndarray, shape: Shape, n_steps: int) -> None:
+    import jaxgmm as gm
+
+    with warnings.catch_warnings(action="ignore", category=gm.ConvergenceWarning):
+        gm.sample(x, shape.n_components, n_chains=shape.n_chains, n_warmup=0, n_draws=n_steps)
+
+
+def em_steps(x: np.ndarray, shape: Shape, n_steps: int) -> None:
+    import jaxgmm as gm
+
+    gm.fit(x, shape.n_components, n_init=shape.n_chains, tol=0, max_iter=n_steps)
+
+
+def nanoseconds(method: str, shape: Shape, settings: Settings) -> float:
+    """Steady cost for each row, chain and step."""
+    x, k = tools.clusters(shape, settings.seed), shape.n_components
+    run, n_runs = {
+        "gibbs": (partial(gibbs_steps, x, shape), shape.n_chains),
+        "em": (partial(em_steps, x, shape), shape.n_chains),
+        "bayesm": (lambda n: peers.bayesm(x, k, n)[0], 1),
+        "sklearn": (partial(peers.scikit_learn_steps, x, k), 1),
+        "sklearn32": (partial(peers.scikit_learn_steps, x.astype(np.float32), k), 1),
+        "gmmx": (partial(peers.gmmx_steps, x, k), 1),
+    }[method]
+    if method not in ("gibbs", "em") and not found(method.removesuffix("32")):
+        return np.nan
+    return steady(run, settings) * 1e9 / len(x) / n_runs
+
+
+def _ratios(ratios: list[float]) -> None:
+    if np.isfinite(ratios).all():
+        standard = ratios[: len(SHAPES)]
+        print(f"\nGeometric mean {tools.geometric_mean(standard):.1f}x on the standard shapes.")
+
+
+def gibbs(settings: Settings) -> None:
+    found("bayesm")
+    heading(
+        "Blocked Gibbs, steady: ns per row, chain and sweep", "shape", "jaxgmm", "bayesm", "ratio"
+    )
+    ratios = []
+    for shape in shapes(settings):
+        ours, peer = (nanoseconds(method, shape, settings) for method in ("gibbs", "bayesm"))
+        ratios.append(peer / ours)
+        row(shape, ours, peer, ratios[-1])
+    _ratios(ratios)
+
+
+def em(settings: Settings) -> None:
+    found("sklearn"), found("gmmx")
+    columns = "shape", "jaxgmm", "scikit-learn", "in float32", "gmmx", "ratio to the fastest"
+    heading("EM, steady: ns per row, restart and step", *columns)
+    ratios = []
+    for shape in shapes(settings):
+        methods = ("em", "sklearn", "sklearn32", "gmmx")
+        ours, *others = (nanoseconds(method, shape, settings) for method in methods)
+        ratios.append(np.fmin.reduce(others) / ours)
+        row(shape, ours, *others, ratios[-1])
+    _ratios(ratios)
+
+
+def whole_call(method: str, shape: Shape, seed: int, n_steps: int) -> None:
+    x = tools.clusters(shape, seed)
+    if method == "sklearn":
+        peers.scikit_learn_steps(x, shape.n_components, n_steps)
+    else:
+        {"gibbs": gibbs_steps, "em": em_steps}[method](x, shape, n_steps)
+
+
+def whole(settings: Settings) -> None:
+    """Peers run one chain or restart, as that is all they do at a time."""
+    columns = (
+        "Gibbs, all chains",
+        "MB",
+        "bayesm, one",
+        "EM, all restarts",
+        "MB",
+        "scikit-learn, one",
+        "MB",
+    )
+    heading("Whole call in a fresh process: seconds", "shape", "steps", *columns)
+    for shape in shapes(settings)[: len(SHAPES)]:
+        n_steps = int(np.clip(2e8 / shape.n_rows / shape.n_components / shape.n_columns, 5, 1000))
+        cells = []
+        for method in ("gibbs", "em", "sklearn"):
+            run = {"seconds": np.nan, "megabytes": np.nan}
+            if method != "sklearn" or found("sklearn"):
+                run = tools.fresh_process(whole_call, method, shape, settings.seed, n_steps)
+            cells += [run["seconds"], run["megabytes"]]
+        x = tools.clusters(shape, settings.seed)
+        peer = peers.bayesm(x, shape.n_components, n_steps)[0] if found("bayesm") else np.nan
+        row(shape, n_steps, *cells[:2], peer, *cells[2:])
+
+
+def scaling(settings: Settings) -> None:
+    heading("Cores: ns per row, chain and sweep", "shape", "one", "two", "gain")
+    for shape in SHAPES[1:2] if settings.tiny else SHAPES[1:4]:
+        runs = [tools.fresh_process(nanoseconds, "gibbs", shape, settings, cores=n) for n in (1, 2)]
+        row(shape, runs[0]["result"], runs[1]["result"], runs[0]["result"] / runs[1]["result"])
+    heading("Rows: 30 sweeps in a fresh process", "shape", "seconds", "peak MB", "MB of data")
+    for n_rows in (100_000, 1_000_000, 10_000_000):
+        shape = Shape(settings.size(n_rows), 2, 8, 4)
+        run = tools.fresh_process(whole_call, "gibbs", shape, settings.seed, 30)
+        row(shape, run["seconds"], run["megabytes"], 16 * shape.n_rows / 2**20)
+
+
+def faithful_run(sampler: str) -> None:
+    x = tools.public_table("faithful.csv")
+    if sampler == "jaxgmm":
+        import jaxgmm as gm
+
+        gm.sample(x, 2)
+        return
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    sizes = {"num_warmup": 500, "num_samples": 1000, "num_chains": 4}
+    mcmc = MCMC(
+        NUTS(peers.numpyro_model(x, 2)), chain_method="vectorized", progress_bar=False, **sizes
+    )
+    mcmc.run(jax.random.key(0))
+    jax.block_until_ready(mcmc.get_samples())
+
+
+def faithful(settings: Settings) -> None:
+    heading(
+        "Old Faithful in a fresh process: seconds", "default gm.sample", "NumPyro NUTS", "ratio"
+    )
+    ours, peer = (
+        float(
+            np.median(
+                [tools.fresh_process(faithful_run, s)["seconds"] for _ in range(settings.repeats)]
+            )
+        )
+        for s in ("jaxgmm", "numpyro")
+    )
+    row(ours, peer, peer / ours)

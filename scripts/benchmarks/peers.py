@@ -1,0 +1,80 @@
+"""Other software, each behind one small call. Imports are local, as any of it may be missing."""
+
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def bayesm(
+    x: np.ndarray, n_components: int, n_sweeps: int, seed: int = 0, traced: bool = False
+) -> tuple[float, np.ndarray | None]:
+    """One chain's own time, without R's start-up, and on request its log-likelihoods."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows, trace = Path(folder) / "rows.bin", Path(folder) / "trace.bin"
+        x.T.tofile(rows)
+        arguments = [rows, len(x), n_components, n_sweeps, seed, *[trace] * traced]
+        command = ["Rscript", Path(__file__).with_name("bayesm.R"), *map(str, arguments)]
+        seconds = float(subprocess.run(command, check=True, capture_output=True).stdout)
+        return seconds, np.fromfile(trace) if traced else None
+
+
+def scikit_learn(x: np.ndarray, n_components: int, **options: Any) -> Any:
+    from sklearn.mixture import GaussianMixture
+
+    with warnings.catch_warnings(action="ignore"):
+        return GaussianMixture(n_components, random_state=0, **options).fit(x)
+
+
+def scikit_learn_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:
+    scikit_learn(x, n_components, tol=0, max_iter=n_steps, init_params="k-means++", reg_covar=1e-3)
+
+
+def gmmx_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:
+    import jax
+    from gmmx import EMFitter, GaussianMixtureModelJax
+
+    n_columns = x.shape[1]
+    start = GaussianMixtureModelJax.from_squeezed(
+        means=x[:n_components].astype(np.float32),
+        covariances=np.tile(np.diag(x.var(0)).astype(np.float32), (n_components, 1, 1)),
+        weights=np.full(n_components, 1 / n_components, np.float32),
+    )
+    assert start.n_features == n_columns
+    result = EMFitter(tol=0.0, max_iter=n_steps, reg_covar=1e-3).fit(x.astype(np.float32), start)
+    assert int(jax.block_until_ready(result).n_iter) == n_steps, "gmmx stopped early"
+
+
+def numpyro_model(x: np.ndarray, n_components: int, labels: bool = False) -> Any:
+    """A mixture with LKJ correlations on standardised rows; its labels explicit, or summed out."""
+    import numpyro
+    from numpyro import distributions as dist
+
+    x = (x - x.mean(0)) / x.std(0)
+
+    def model() -> None:
+        weights, means, roots = numpyro_prior(n_components, x.shape[1])
+        if labels:
+            with numpyro.plate("rows", len(x)):
+                z = numpyro.sample("z", dist.Categorical(weights))
+                numpyro.sample("x", dist.MultivariateNormal(means[z], scale_tril=roots[z]), obs=x)
+        else:
+            parts = dist.MultivariateNormal(means, scale_tril=roots)
+            numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), parts), obs=x)
+
+    return model
+
+
+def numpyro_prior(n_components: int, n_columns: int) -> tuple[Any, Any, Any]:
+    import numpyro
+    from numpyro import distributions as dist
+
+    weights = numpyro.sample("weights", dist.Dirichlet(np.ones(n_components)))
+    with numpyro.plate("components", n_components):
+        means = numpyro.sample("means", dist.Normal(0, 2).expand([n_columns]).to_event())
+        sds = numpyro.sample("sds", dist.HalfNormal(1).expand([n_columns]).to_event())
+        correlations = numpyro.sample("correlations", dist.LKJCholesky(n_columns))
+    return weights, means, sds[..., None] * correlations
