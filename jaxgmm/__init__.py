@@ -2,6 +2,7 @@
 
 from jaxgmm.api import ConvergenceWarning, fit, sample
 from jaxgmm.inference.blocked_gibbs import BlockedGibbs
+from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs
 from jaxgmm.inference.em import EM
 from jaxgmm.model.prior import Prior
 from jaxgmm.results.fit import Fit
@@ -11,6 +12,7 @@ from jaxgmm.results.posterior import Posterior
 __all__ = [
     "EM",
     "BlockedGibbs",
+    "CollapsedGibbs",
     "ConvergenceWarning",
     "Fit",
     "Mixture",

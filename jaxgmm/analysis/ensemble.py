@@ -1,15 +1,17 @@
 """A stack of mixtures: one for a fit, or one for each posterior draw."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import jax
 import numpy as np
 
 from jaxgmm.model.covariance import STRUCTURES, Structure
 from jaxgmm.model.parameters import Parameters, Units, standard_parameters
+from jaxgmm.model.precision import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
-from jaxgmm.shapes import Array, Float, NDArray
+from jaxgmm.shapes import Array, Float, NDArray, PyTree
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,24 @@ class Ensemble:
     def n_columns(self) -> int:
         return self.parameters.means.shape[-1]
 
-    def pick(self, flat_index: Array) -> "Ensemble":
-        """Members by their position in row-major order, without copying the others."""
-        parameters = self.parameters if self.shape else take(self.parameters, None)
-        return replace(
-            self, parameters=take(parameters, np.unravel_index(flat_index, self.shape or 1))
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        pieces = np.array_split(np.arange(self.size), self.parameters.whitener.size // 2**20 + 1)
+        needs = {
+            exact_arithmetic(self.structure, self.pick(piece).parameters)
+            for piece in pieces
+            if len(piece)
+        }
+        return CENTRED if CENTRED in needs else DOUBLE
+
+    def gather(self, tree: PyTree, flat_index: Array) -> PyTree:
+        """Members of a tree with these leading axes, by row-major position, copying no others."""
+        return take(
+            tree if self.shape else take(tree, None), np.unravel_index(flat_index, self.shape or 1)
         )
+
+    def pick(self, flat_index: Array) -> "Ensemble":
+        return replace(self, parameters=self.gather(self.parameters, flat_index))
 
     def thinned(self, most: int) -> "Ensemble":
         """At most `most` members, evenly spread."""

@@ -1,144 +1,138 @@
-"""Densities and memberships of rows under an ensemble, in float64 and bounded memory."""
+"""Densities, memberships and outlier scores of rows under an ensemble."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import islice
+import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.scipy.special import gammaincc, gammaln
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model import rows
+from jaxgmm.analysis.tiles import Query, tiles
+from jaxgmm.model import rows, student
+from jaxgmm.model.allocation import Scores, normalise
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import block_rows
+from jaxgmm.model.data import Block
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import Arithmetic, exact_arithmetic
-from jaxgmm.model.tiling import choose_tile, cpu_count
-from jaxgmm.numerics.arrays import ceil_div
-from jaxgmm.numerics.programs import in_threads, program
-from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
-
-Summarise = Callable[[rows.Scores, Bool[Array, " S"]], Float[Array, "... B"]]
-"""Reduces one block's scores under a group of members, some of which are padding."""
-
-_PIECE_ROWS = 2**13
-_FEW_ROWS = 32
+from jaxgmm.model.precision import Arithmetic
+from jaxgmm.model.statistics import log_peaks
+from jaxgmm.model.student import Students
+from jaxgmm.shapes import Array, Float, NDArray, PyTree
 
 
-def log_density(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
-    """Log of the density averaged over the members."""
-    total = _reduce(ensemble, x, _log_density_sum, np.logaddexp, np.full(len(x), -np.inf))
-    return total - np.log(ensemble.size) - ensemble.units.log_volume
+def log_density(
+    ensemble: Ensemble, x: Float[NDArray, "N D"], students: Students | None = None
+) -> Float[NDArray, " N"]:
+    """Log of the density averaged over the members, or over their Student-t predictives."""
+    if students is not None and (gappy := np.isnan(x).any(1)).any():
+        result = np.empty(len(x))
+        result[gappy] = log_density(ensemble, x[gappy])
+        result[~gappy] = log_density(ensemble, x[~gappy], students)
+        return result
+    query = _DENSITY if students is None else _STUDENT_DENSITY
+    return _log_mean(query, ensemble, x, students) - _log_volume(ensemble, x)
 
 
 def memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N K"]:
     """Component probabilities averaged over the members."""
-    total = _reduce(ensemble, x, _membership_sum, np.add, np.zeros((len(x), ensemble.n_components)))
-    return np.divide(total, ensemble.size, out=total)
+    return mean(_MEMBERSHIP, ensemble, x, ensemble.n_components)
+
+
+def outlier_scores(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
+    return np.maximum(-_log_mean(_TAIL, ensemble, x) / math.log(10), 0)
 
 
 def member_log_densities(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "S N"]:
     result = np.empty((ensemble.size, len(x)))
-    for members, part, values in _tiles(ensemble, x, _each_log_density):
-        result[members, part] = values.T[: len(members)]
-    return np.subtract(result, ensemble.units.log_volume, out=result)
+    for members, part, values in tiles(_EACH_DENSITY, ensemble, x):
+        result[members[0] : members[-1] + 1, part] = values.T[: len(members)]
+    return np.subtract(result, _log_volume(ensemble, x), out=result)
 
 
 def member_memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N S K"]:
     result = np.empty((len(x), ensemble.size, ensemble.n_components))
-    for members, part, values in _tiles(ensemble, x, _each_membership):
-        result[part, members] = values[:, : len(members)]
+    for members, part, values in tiles(_EACH_MEMBERSHIP, ensemble, x):
+        result[part, members[0] : members[-1] + 1] = values[:, : len(members)]
     return result
 
 
-def _each_log_density(scores: rows.Scores, real: Array) -> Float[Array, "S B"]:
-    return scores.log_density
+def mean(query: Query, ensemble: Ensemble, x: NDArray, width: int) -> Float[NDArray, "N width"]:
+    total = np.zeros((len(x), width))
+    for _, part, values in tiles(query, ensemble, x):
+        total[part] += values
+    return np.divide(total, ensemble.size, out=total)
 
 
-def _each_membership(scores: rows.Scores, real: Array) -> Float[Array, "S K B"]:
-    return scores.odds / scores.total[:, None]
+def add_members(values: Float[Array, "S W B"], real: Array) -> Float[Array, "W B"]:
+    return (values * real[:, None, None]).sum(0)
 
 
-def _log_density_sum(scores: rows.Scores, real: Array) -> Float[Array, " B"]:
+def keep_members(values: Array, real: Array) -> Array:
+    return values
+
+
+def _log_mean(query: Query, ensemble: Ensemble, x: NDArray, members: PyTree = None) -> NDArray:
+    total = np.empty(len(x))
+    for group, part, values in tiles(query, ensemble, x, members):
+        total[part] = np.logaddexp(total[part], values) if group[0] else values
+    return total - math.log(ensemble.size)
+
+
+def _log_volume(ensemble: Ensemble, x: NDArray) -> NDArray:
+    logs = np.log(ensemble.units.scale)
+    return np.isfinite(x) @ logs if np.isnan(x.sum()) else logs.sum()
+
+
+def _add_densities(scores: Scores, real: Array) -> Float[Array, " B"]:
     # From the peaks and totals, which saves a logarithm for every member and row.
     peaks = jnp.where(real[:, None], scores.peak, -jnp.inf)
     top = peaks.max(0)
     return top + jnp.log((jnp.exp(peaks - top) * scores.total).sum(0))
 
 
-def _membership_sum(scores: rows.Scores, real: Array) -> Float[Array, "K B"]:
-    return (scores.odds * (real[:, None] / scores.total)[:, None]).sum(0)
+def _scores(structure: Structure, scorer: rows.Scorer, block: Block) -> Scores:
+    return rows.score(structure, scorer, block).scores
 
 
-def _reduce(
-    ensemble: Ensemble, x: NDArray, summarise: Summarise, combine: np.ufunc, total: NDArray
-) -> NDArray:
-    for members, part, values in _tiles(ensemble, x, summarise):
-        total[part] = combine(total[part], values) if members[0] else values
-    return total
+def _log_densities(structure: Structure, scorer: rows.Scorer, block: Block) -> Array:
+    return _scores(structure, scorer, block).log_density
 
 
-def _tiles(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], summarise: Summarise
-) -> Iterator[tuple[Int[NDArray, " group"], slice, Float[NDArray, "rows ..."]]]:
-    """Visit each group of members with each piece of the rows.
-
-    Compiled shapes depend on the number of rows only through whether there are very few.
-    """
-    structure, n_workers = ensemble.structure, cpu_count()
-    piece = _FEW_ROWS if len(x) <= _FEW_ROWS and ensemble.size > 64 else _PIECE_ROWS
-    tile = choose_tile(structure, ensemble.n_components, (piece, ensemble.n_columns), ensemble.size)
-    n_blocks = ceil_div(piece, tile.block_size)
-
-    def groups() -> Iterator[tuple]:
-        for first in range(0, ensemble.size, tile.group_size):
-            members = np.arange(first, first + tile.group_size)
-            parameters = ensemble.pick(np.minimum(members, ensemble.size - 1)).parameters
-            yield members[members < ensemble.size], parameters
-
-    def work(task: tuple[slice, NDArray, tuple]) -> tuple[NDArray, slice, NDArray]:
-        part, blocks, (members, parameters) = task
-        count = min(part.stop, len(x)) - part.start
-        arithmetic = exact_arithmetic(structure, parameters)
-        run = program(_score, structure, arithmetic, summarise, threaded=n_workers > 1)
-        real = np.arange(tile.group_size) < len(members)
-        used = ceil_div(count, tile.block_size)
-        values = np.asarray(run(parameters, real, blocks, np.int32(used)))[:used]
-        return members, part, np.moveaxis(values, -1, 1).reshape(-1, *values.shape[1:-1])[:count]
-
-    def tasks() -> Iterator[tuple]:
-        for start in range(0, len(x), piece):
-            part = slice(start, start + piece)
-            blocks = block_rows(x[part], ensemble.units, tile.block_size)
-            blocks = np.pad(blocks, ((0, n_blocks - len(blocks)), (0, 0), (0, 0)))
-            yield from ((part, blocks, group) for group in groups())
-
-    pending = tasks()
-    while batch := list(islice(pending, 8 * n_workers)):
-        yield from in_threads(work, batch, n_workers)
+def _probabilities(structure: Structure, scorer: rows.Scorer, block: Block) -> Array:
+    return _scores(structure, scorer, block).probabilities
 
 
-def _score(
-    structure: Structure,
-    arithmetic: Arithmetic,
-    summarise: Summarise,
-    parameters: Parameters,
-    real: Bool[Array, " S"],
-    blocks: Float[Array, "blocks 1+D B"],
-    n_used: Int[Array, ""],
-) -> Float[Array, "blocks ... B"]:
-    scorers = jax.vmap(partial(rows.make_scorer, structure, arithmetic=arithmetic))(parameters)
+def _prepare_students(structure: Structure, arithmetic: Arithmetic, students: Students) -> tuple:
+    return students, student.log_peaks(structure, students)
 
-    def score_block(block: Array) -> Array:
-        scores = jax.vmap(lambda s: rows.normalise(rows.log_joint(structure, s, block)))(scorers)
-        return summarise(scores, real)
 
-    shape = jax.eval_shape(score_block, blocks[0]).shape
-    return lax.fori_loop(
-        0,
-        n_used,
-        lambda i, result: lax.dynamic_update_index_in_dim(result, score_block(blocks[i]), i, 0),
-        jnp.empty((len(blocks), *shape)),
-    )
+def _student_scores(structure: Structure, prepared: tuple, block: Block) -> Scores:
+    students, peaks = prepared
+    return normalise(peaks[:, None] + student.log_kernels(structure, students, block.rows[1:]))
+
+
+def _prepare_tails(structure: Structure, arithmetic: Arithmetic, parameters: Parameters) -> tuple:
+    return rows.make_scorer(structure, arithmetic, parameters), log_peaks(structure, parameters)
+
+
+def _tail_scores(structure: Structure, prepared: tuple, block: Block) -> Scores:
+    """The chance of lying further from the mean of one's own component, averaged over components."""
+    scorer, peaks = prepared
+    scored, n_observed = rows.score(structure, scorer, block), len(block.rows) - 1
+    if scored.regressions is not None:
+        gaps, _, sds = scored.regressions
+        peaks += jnp.log(sds).sum(0) + gaps.count * math.log(2 * math.pi) / 2
+        n_observed -= gaps.count
+    shape, halves = n_observed / 2, jnp.maximum(peaks[:, None] - scored.log_joint, 1e-300)
+    # Past the range of floats, the leading term of the chi-squared tail takes over.
+    tails = gammaincc(shape, halves)
+    far = (shape - 1) * jnp.log(halves) - halves - gammaln(shape) - jnp.log1p((1 - shape) / halves)
+    log_tails = jnp.where(n_observed == 0, 0, jnp.where(tails > 1e-290, jnp.log(tails), far))
+    return normalise(scored.log_joint - scored.scores.log_density + log_tails)
+
+
+_DENSITY = Query(rows.make_scorer, _scores, _add_densities)
+_STUDENT_DENSITY = Query(_prepare_students, _student_scores, _add_densities)
+_TAIL = Query(_prepare_tails, _tail_scores, _add_densities)
+_MEMBERSHIP = Query(rows.make_scorer, _probabilities, add_members)
+_EACH_DENSITY = Query(rows.make_scorer, _log_densities, keep_members)
+_EACH_MEMBERSHIP = Query(rows.make_scorer, _probabilities, keep_members)

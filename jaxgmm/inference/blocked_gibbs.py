@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from jaxgmm.inference.kernel import Info
 from jaxgmm.inference.sampler import Sampler, prior_of
+from jaxgmm.inference.swaps import propose_swap
 from jaxgmm.model import rows
+from jaxgmm.model.allocation import Drawn
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
@@ -30,10 +32,17 @@ class BlockedGibbs(Sampler):
     ) -> tuple[GibbsState, Info]:
         prior, old = prior_of(problem), state.parameters
         statistics, log_likelihood = rows.pass_over_rows(
-            self.structure, arithmetic, old, problem, rows.drawn_shares(key)
+            self.structure, arithmetic, old, problem, Drawn(key)
         )
-        noise = self.draw_noise(key, prior, old, statistics.counts)
-        hyper = self.draw_hyper(noise, prior, state.hyper, old, statistics.counts)
+        counts = statistics.counts
+        students = self.students(problem, state.hyper, statistics) if self.keep_students else None
+        noise = self.draw_noise(key, prior, old, counts)
+        hyper = self.draw_hyper(noise, prior, state.hyper, old, counts)
+        if problem.swappable is not None:
+            statistics, _ = propose_swap(self.structure, key, problem, hyper, statistics)
+            noise = self.draw_noise(
+                random.derive(key, random.Stream.AGAIN), prior, old, statistics.counts
+            )
         new = self.draw_parameters(noise, problem, hyper, statistics)
         error = rounding_error(self.structure, arithmetic, problem, new, statistics)
-        return GibbsState(new, hyper), Info(old, log_likelihood, statistics.counts, error)
+        return GibbsState(new, hyper), Info(old, log_likelihood, counts, error, students)

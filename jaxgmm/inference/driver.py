@@ -71,8 +71,10 @@ class Driver:
         """Begin each chain at its own parameters, in arithmetic that can score them."""
         kernel, problem = self.kernel, self.problem
         # The bound reads only the shape of the rows, which therefore stay on their device.
-        data = problem.data._replace(total_weight=np.asarray(problem.data.total_weight))
-        problem = jax.device_get(problem._replace(data=NO_DATA))._replace(data=data)
+        problem = jax.device_get(
+            problem._replace(data=problem.data._replace(blocks=NO_DATA.blocks))
+        )
+        problem = problem._replace(data=problem.data._replace(blocks=self.problem.data.blocks))
         too_coarse = [
             rounding_error(kernel.structure, arithmetic, problem, parameters) > TOLERANCE
             for arithmetic in self.ladder[:-1]
@@ -146,7 +148,7 @@ class Driver:
 
     def _pace(self, n_groups: int) -> int:
         """Steps in a round. Results do not depend on it, so a rough cost will do."""
-        n_blocks, width, block_size = self.problem.data.rows.shape
+        n_blocks, width, block_size = self.problem.data.blocks.rows.shape
         nanoseconds = self.kernel.step_cost(n_blocks * block_size, width - 1)
         nanoseconds *= n_groups * self.placement.group_size / self.placement.n_workers
         if self.placement.device.platform != "cpu":

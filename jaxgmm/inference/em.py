@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgmm.inference.kernel import Info, Kernel
 from jaxgmm.model import conjugate, hyper, rows
+from jaxgmm.model.allocation import Expected
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import TOLERANCE, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper, Prior
@@ -90,7 +91,7 @@ class EM(Kernel):
     ) -> tuple[EMState, Info]:
         structure, old = self.structure, state.parameters
         statistics, log_likelihood = rows.pass_over_rows(
-            structure, arithmetic, old, problem, rows.expected_shares
+            structure, arithmetic, old, problem, Expected()
         )
         new, new_hyper = self._maximise(statistics, state, problem)
         penalty = self._log_prior(old, state.hyper, problem)

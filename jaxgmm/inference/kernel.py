@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,13 @@ from jaxgmm.inference.placement import Placement
 from jaxgmm.inference.seeding import seed_parameters
 from jaxgmm.model import precision
 from jaxgmm.model.covariance import STRUCTURES, Structure
-from jaxgmm.model.data import describe_columns
+from jaxgmm.model.columns import describe_columns
 from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.prior import Prior, standard_prior
-from jaxgmm.model.problem import Problem, read_parts, require_spread
-from jaxgmm.model.table import Table, read_table
+from jaxgmm.model.problem import Problem, find_swappable, read_parts, require_spread
+from jaxgmm.model.student import Students
+from jaxgmm.model.table import Table, read_training_table
 from jaxgmm.model.tiling import choose_tile
 from jaxgmm.model.validation import as_choice, as_count
 from jaxgmm.numerics import random
@@ -36,6 +37,8 @@ class Info(NamedTuple):
     """Rows allocated to each component."""
     rounding_error: Float[Array, ""]
     """A bound on the step's error in log densities and relative variances; at most 1e-3 is good."""
+    students: Students | None = None
+    """The predictive distribution given the step's labels, from the samplers that keep it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class Kernel(ABC):
     prior: Prior | None = None
     fixed: Mapping[str, Any] | None = None
 
+    shares_first_state: ClassVar[bool] = True
+    """Whether first states differ only by their parameters, so that nothing needs compiling."""
+    default_dtype: ClassVar[str | None] = None
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
         as_choice(self.covariance_type, "covariance_type", STRUCTURES)
@@ -57,14 +64,27 @@ class Kernel(ABC):
     def structure(self) -> Structure:
         return STRUCTURES[self.covariance_type]
 
-    def prepare(self, x: Any, *, n_chains: int = 1) -> Problem:
+    @property
+    def can_share_cores(self) -> bool:
+        return True
+
+    def prepare(
+        self, x: Any, *, sample_weight: Any = None, labels: Any = None, n_chains: int = 1
+    ) -> Problem:
         """Standardise rows once, for `init` and `step`; `n_chains` sizes the blocks.
 
         Call it outside `jit` where you can: it then checks the rows and works in float64.
         """
         if isinstance(x, Problem):
             return x
-        table = Table(x.reshape(len(x), -1).astype(float), None) if is_traced(x) else read_table(x)
+        if not is_traced(x):
+            table = self.training_rows(
+                read_training_table(x, sample_weight, labels, self.n_components)
+            )
+        elif sample_weight is None and labels is None:
+            table = Table(x.reshape(len(x), -1).astype(float))
+        else:
+            raise TypeError("With sample_weight or labels, call prepare outside jit and vmap.")
         tile = choose_tile(self.structure, self.n_components, table.values.shape, n_chains)
         return self.make_problem(table).with_rows(table, tile.block_size)
 
@@ -124,7 +144,10 @@ class Kernel(ABC):
     def first_states(
         self, keys: NDArray, parameters: Parameters, problem: Problem, placement: Placement
     ) -> PyTree:
-        """`first_state` for many chains. Here only the parameters differ, so nothing compiles."""
+        """`first_state` for many chains."""
+        if not self.shares_first_state:
+            begin = placement.program(_first_states, self.without_values())
+            return placement.map(begin, (keys, parameters), problem)
         shared = jax.device_get(self.first_state(keys[0], take(parameters, 0), problem))
         stacked = jax.tree.map(lambda leaf: np.repeat(leaf[None], len(keys), axis=0), shared)
         return stacked._replace(parameters=parameters)
@@ -141,11 +164,12 @@ class Kernel(ABC):
     def complete_prior(self) -> Prior | None:
         return self.prior or Prior()
 
+    def training_rows(self, table: Table) -> Table:
+        return table.informative()
+
     def make_problem(self, table: Table) -> Problem:
         """A problem that still lacks its rows."""
         x, structure = table.values, self.structure
-        if not len(x):
-            raise ValueError("x has no rows.")
         fixed = read_parts(self.fixed or {}, "fixed", structure, self.n_components, x.shape[1])
         prior = self.complete_prior()
         columns = describe_columns(structure, table)
@@ -155,6 +179,7 @@ class Kernel(ABC):
             columns,
             prior and standard_prior(prior, structure, self.n_components, columns, fixed),
             standard_parameters(structure, columns.units, **fixed),
+            find_swappable(table, self.n_components, prior, fixed),
         )
 
     def read_start(self, start: Any, problem: Problem) -> Parameters:
@@ -174,6 +199,10 @@ class Kernel(ABC):
         if not isinstance(self.prior, Prior | None):
             hint = ' A NumPyro function needs method="hmc".' if callable(self.prior) else ""
             raise TypeError(f"prior must be a jaxgmm.Prior, not {self.prior!r}.{hint}")
+
+
+def _first_states(kernel: Kernel, chains: tuple[Array, Parameters], problem: Problem) -> PyTree:
+    return jax.vmap(kernel.first_state, (0, 0, None))(*chains, problem)
 
 
 @jax.custom_batching.custom_vmap

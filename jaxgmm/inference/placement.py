@@ -46,9 +46,13 @@ class Placement:
 
 
 def place(
-    structure: Structure, n_components: int, shape: tuple[int, ...], n_chains: int
+    structure: Structure,
+    n_components: int,
+    shape: tuple[int, ...],
+    n_chains: int,
+    share_cores: bool = True,
 ) -> Placement:
     device = jax.config.jax_default_device or jax.local_devices()[0]
-    n_workers = min(cpu_count(), n_chains) if device.platform == "cpu" else 1
+    n_workers = min(cpu_count(), n_chains) if device.platform == "cpu" and share_cores else 1
     tile = choose_tile(structure, n_components, shape, n_chains, n_workers, device.platform)
     return Placement(device, n_workers, *tile)

@@ -75,6 +75,7 @@ class Restarts:
     def explain_failure(self) -> str:
         """Why no run ended at a sound optimum."""
         x = self.table.values[:: len(self.table.values) // 100_000 + 1]
+        x = np.where(np.isnan(x), self.problem.columns.units.centre, x)
         n_distinct, n_components = len(np.unique(x, axis=0)), self.em.n_components
         standard = self.problem.columns.units.standardise(x)
         strengths = np.linalg.svd(standard - standard.mean(0), compute_uv=False)

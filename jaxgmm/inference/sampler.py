@@ -1,20 +1,34 @@
 """What the Gibbs samplers share: the draw of the parameters given the labels, and what is kept."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxgmm.inference.kernel import Info, Kernel
-from jaxgmm.model import conjugate, hyper
+from jaxgmm.model import conjugate, hyper, student
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.prior import Hyper, StandardPrior
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics
+from jaxgmm.model.student import Students
+from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
-from jaxgmm.shapes import Array, Float, Int, PyTree
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.shapes import Array, Bool, Float, Int, PyTree
+
+
+_MOST_REPEATS = 8
+
+
+class Transition(NamedTuple):
+    """How HMC's move after a draw went."""
+
+    diverging: Bool[Array, "..."]
+    acceptance: Float[Array, "..."]
+    n_leapfrog: Int[Array, "..."]
 
 
 class Draw(NamedTuple):
@@ -23,6 +37,8 @@ class Draw(NamedTuple):
     parameters: Parameters
     log_likelihood: Float[Array, "..."]
     n_occupied: Int[Array, "..."]
+    students: Students | None = None
+    transition: Transition | None = None
 
 
 class Noise(NamedTuple):
@@ -36,11 +52,50 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler(Kernel):
+    keep_students: bool = field(default=False, kw_only=True, repr=False)
+
+    def training_rows(self, table: Table) -> Table:
+        table = table.informative()
+        if (weights := table.weights) is None:
+            return table
+        if (fractional := weights % 1 > 0).any():
+            raise ValueError(
+                "For sampling, sample_weight counts repeats of a row and must be whole, but one is "
+                f"{weights[fractional][0]:g}. gm.fit takes any weights."
+            )
+        # Splitting a count costs more than a few labels, and each repeat has its own missing cells.
+        written_out = table.missing.any(1) | (table.total_weight <= _MOST_REPEATS * len(weights))
+        repeats = np.where(written_out, weights, 1)
+        require_memory(
+            40 * repeats.sum() * table.values.shape[1],
+            "Repeating the rows that have gaps",
+            "Use gm.fit.",
+        )
+        table = replace(table, weights=weights / repeats)
+        return table.take(np.repeat(np.arange(len(weights)), repeats.astype(int))).informative()
+
+    def sized_for(self, n_chains: int, table: Table) -> Self:
+        """Keep the lower-variance Student-t predictive where it helps most, and costs little."""
+        n_rows, n_columns = table.values.shape
+        small = n_chains * n_rows <= 2**14 and n_columns <= 8
+        return replace(self, keep_students=small and "covariances" not in (self.fixed or {}))
+
     def record(self, state: PyTree, info: Info) -> Draw:
-        return Draw(info.parameters, info.log_likelihood, (info.counts > 0).sum(dtype=jnp.int32))
+        n_occupied = (info.counts > 0).sum(dtype=jnp.int32)
+        return Draw(info.parameters, info.log_likelihood, n_occupied, info.students)
 
     def empty_record(self, problem: Problem) -> Draw:
-        return Draw(self.empty_parameters(problem), np.zeros(()), np.zeros((), np.int32))
+        blank = self.empty_parameters(problem)
+        students = Students(blank, blank.log_weights, np.zeros(len(blank.whitener)))
+        return Draw(
+            blank, np.zeros(()), np.zeros((), np.int32), students if self.keep_students else None
+        )
+
+    def students(self, problem: Problem, learned: Hyper, statistics: Statistics) -> Students:
+        conditional = conjugate.update(
+            self.structure, prior_of(problem), learned, problem.fixed, statistics
+        )
+        return student.predictive(self.structure, conditional, problem.fixed)
 
     def draw_noise(
         self, key: random.Key, prior: StandardPrior, like: Parameters, counts: Float[Array, " K"]

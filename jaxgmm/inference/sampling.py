@@ -15,7 +15,7 @@ from jaxgmm.model.precision import ladder_for
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import concatenate, take
 
 _ADVICE = "Lower n_chains or n_draws; thin keeps fewer draws of a long run."
 
@@ -32,9 +32,32 @@ class Job:
     problem: Problem
     """Everything but the rows."""
     table: Table
+    """The rows as the user gave them."""
+    rows: Table
+    """The rows that the kernel sees."""
     n_chains: int
     thin: int
     dtype: str | None
+
+    @classmethod
+    def create(
+        cls, kernel: Sampler, table: Table, n_chains: int, thin: int, dtype: str | None
+    ) -> "Job":
+        # A copy, so that changing the caller's array later cannot change a resumed run.
+        table = table.take(np.arange(len(table.values)))
+        rows = kernel.training_rows(table)
+        kernel = kernel.sized_for(n_chains, rows)
+        return cls(kernel, kernel.make_problem(rows), table, rows, n_chains, thin, dtype)
+
+    def resume(self, trace: Trace, n_draws: int, progress: bool | None) -> Trace:
+        n_held, checkpoint = trace.draws.log_likelihood.shape[1], trace.checkpoint
+        # Old and new draws are held twice while they are joined.
+        record = self.kernel.empty_record(self.problem)
+        Schedule(0, 2 * (n_held + n_draws), self.thin).require_possible(
+            self.n_chains, record, _ADVICE
+        )
+        outcome = self._driver().run(checkpoint, Schedule(0, n_draws, self.thin), progress)
+        return Trace(concatenate([trace.draws, outcome.records], axis=1), outcome.checkpoint)
 
     def run(
         self,
@@ -52,9 +75,10 @@ class Job:
         if start is None:
             with ThreadPoolExecutor(1) as background:
                 # Compiling is the larger part of a small run, and need not wait for the starts.
-                background.submit(driver.compile)
+                if self.kernel.shares_first_state:
+                    background.submit(driver.compile)
                 pool = starts.make_pool(
-                    self.kernel, self.table, self.problem.columns.units, pool_key
+                    self.kernel, self.rows, self.problem.columns.units, pool_key
                 )
                 parameters = starts.chain_starts(
                     self.kernel, self.problem, pool, start_key, self.n_chains
@@ -65,7 +89,9 @@ class Job:
         return Trace(outcome.records, outcome.checkpoint)
 
     def _driver(self) -> Driver:
-        kernel, shape = self.kernel, self.table.values.shape
-        placement = place(kernel.structure, kernel.n_components, shape, self.n_chains)
-        ladder = ladder_for(self.dtype, self.n_chains * shape[0])
-        return Driver(kernel, placement.load(self.problem, self.table), placement, ladder)
+        kernel, shape = self.kernel, self.rows.values.shape
+        placement = place(
+            kernel.structure, kernel.n_components, shape, self.n_chains, kernel.can_share_cores
+        )
+        ladder = ladder_for(self.dtype or kernel.default_dtype, self.n_chains * shape[0])
+        return Driver(kernel, placement.load(self.problem, self.rows), placement, ladder)

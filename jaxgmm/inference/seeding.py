@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -30,13 +31,17 @@ def seed_parameters(
     Style 0 is greedy k-means++ and style 1 plain k-means++. Styles 2 and 3 pick rows uniformly,
     which finds optima that spread-out seeds miss; style 3 also starts with wide components.
     """
-    x, weights = _some_rows(key, problem.data)
+    x, weights, labels = _some_rows(key, problem.data)
     n_trials = 2 + int(math.log(n_components))
 
-    def add_seed(carry: tuple[Array, Array], uniforms: Array) -> tuple[tuple, Array]:
-        nearest, residuals = carry
+    def add_seed(carry: tuple[Array, Array], turn: tuple[Array, Array]) -> tuple[tuple, Array]:
+        (nearest, residuals), (component, uniforms) = carry, turn
         by_distance = (style < 2) & (0 < nearest.max()) & (nearest[0] < jnp.inf)
-        trials = x[:, _pick(jnp.where(by_distance, nearest * weights, weights), uniforms)]
+        masses = jnp.where(by_distance, nearest * weights, weights)
+        if labels is not None:
+            own = weights * (labels == component)
+            masses = jnp.where(own.any(), own, masses)
+        trials = x[:, _pick(masses, uniforms)]
         distances = small_sum((x[:, None] - trials[..., None]) ** 2, 0)
         costs = (jnp.minimum(distances, nearest) * weights).sum(1)
         best = jnp.where(by_distance & (style == 0), costs.argmin(), 0)
@@ -45,7 +50,11 @@ def seed_parameters(
         return (jnp.minimum(distances[best], nearest), residuals), seed
 
     start = (jnp.full_like(weights, jnp.inf), jnp.zeros_like(x))
-    (_, residuals), means = lax.scan(add_seed, start, random.uniform(key, (n_components, n_trials)))
+    # Components with known rows choose first.
+    order = np.arange(n_components) if labels is None else jnp.argsort(problem.swappable)
+    turns = order, random.uniform(key, (n_components, n_trials))
+    (_, residuals), means = lax.scan(add_seed, start, turns)
+    means = means if labels is None else means[jnp.argsort(order)]
     columns = problem.columns
     # A row lies about twice as far from a seed, in variance, as from its cluster's centre.
     within = (residuals * weights).sum(1) / weights.sum() / 2 + columns.resolution**2 / 12
@@ -57,13 +66,21 @@ def seed_parameters(
     return Parameters(log_weights, means, whitener).replace_fixed(problem.fixed)
 
 
-def _some_rows(key: random.Key, data: Data) -> tuple[Float[Array, "D M"], Float[Array, " M"]]:
-    rows = jnp.swapaxes(data.rows, 0, 1).reshape(data.rows.shape[1], -1)
-    weights = rows[0] if data.weights is None else data.weights.ravel()
-    if len(weights) <= 2 * _MOST_ROWS:
-        return rows[1:], weights
-    chosen = (random.uniform(key, (_MOST_ROWS,), random.Stream.SUBSET) * len(weights)).astype(int)
-    return rows[1:, chosen], weights[chosen]
+def _some_rows(
+    key: random.Key, data: Data
+) -> tuple[Float[Array, "D M"], Float[Array, " M"], Int[Array, " M"] | None]:
+    blocks = data.blocks
+    weights = blocks.rows[:, 0] if blocks.weights is None else blocks.weights
+    if (
+        blocks.gaps is not None
+    ):  # a missing cell reads as the column's mean, which makes a poor seed
+        weights = weights / (1 + 10 * blocks.gaps.count[:, None])
+    x = jnp.swapaxes(blocks.rows[:, 1:], 0, 1)
+    parts = jax.tree.map(lambda a: a.reshape(*a.shape[:-2], -1), (x, weights, blocks.labels))
+    if weights.size <= 2 * _MOST_ROWS:
+        return parts
+    chosen = (random.uniform(key, (_MOST_ROWS,), random.Stream.SUBSET) * weights.size).astype(int)
+    return jax.tree.map(lambda a: a[..., chosen], parts)
 
 
 def _pick(masses: Float[Array, " M"], uniforms: Float[Array, " T"]) -> Int[Array, " T"]:

@@ -1,5 +1,6 @@
 """Good starts at a cost that does not grow with N: short EM runs on a sample of the rows."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -33,12 +34,15 @@ def make_pool(kernel: Kernel, table: Table, units: Units, key: random.Key) -> Ta
     # A lightweight coreset (Bachem, Lucic and Krause, 2018): favouring distant rows keeps the
     # small, far clusters that a uniform sample would miss.
     pieces = np.array_split(x, x.size // 2**18 + 1)
-    distances = np.concatenate([(units.standardise(piece) ** 2).sum(1) for piece in pieces])
-    chances = 1 + distances / max(distances.mean(), 1e-300)
+    distances = np.concatenate([np.nansum(units.standardise(piece) ** 2, 1) for piece in pieces])
+    weights = np.ones(len(x)) if table.weights is None else table.weights
+    chances = weights * (1 + distances / max(np.average(distances, weights=weights), 1e-300))
     chances *= size / chances.sum()
+    if table.labels is not None:  # a few known rows decide which component is which
+        chances += 50 / np.bincount(table.labels + 1)[table.labels + 1]
     chosen = np.flatnonzero(np.random.default_rng(key).random(len(x)) < chances)
-    weights = 1 / np.minimum(chances[chosen], 1)
-    return Table(x[chosen], table.names, weights / weights.mean())
+    weights = weights[chosen] / np.minimum(chances[chosen], 1)
+    return replace(table.take(chosen), weights=weights / weights.mean())
 
 
 def run_em(

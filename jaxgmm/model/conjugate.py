@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln
 
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
@@ -32,9 +33,7 @@ def update(
     statistics: Statistics,
 ) -> Conditional:
     counts = statistics.counts
-    mean, variance = (
-        (prior.mean, 1 / hyper.mean_precision) if fixed.means is None else (fixed.means, 0)
-    )
+    mean, variance = prior_on_means(prior, hyper, fixed)
     prior_share = 1 / (1 + counts * variance)
     offsets = statistics.means - mean
     surprise = structure.outer((counts * prior_share)[:, None] * offsets, offsets)
@@ -45,6 +44,11 @@ def update(
         dof=posterior_dof(structure, prior, counts),
         scale=hyper.scale + structure.pool(statistics.scatter + surprise),
     )
+
+
+def prior_on_means(prior: StandardPrior, hyper: Hyper, fixed: Parameters) -> tuple[Array, Array]:
+    """Their centre and relative variance. Fixed means are the limit of no variance."""
+    return (prior.mean, 1 / hyper.mean_precision) if fixed.means is None else (fixed.means, 0)
 
 
 def posterior_dof(structure: Structure, prior: StandardPrior, counts: Array) -> Float[Array, " G"]:
@@ -72,7 +76,9 @@ def draw(
         # here, it stays finite, and is still far too wide ever to claim a row.
         least = 0.3 * jnp.log(jnp.finfo(log_masses.dtype).tiny.item())
         chi = jnp.exp(jnp.maximum(log_half_chi_squares, jnp.maximum(least, -60)) / 2) * 2**0.5
-        whitener = structure.draw_whitener(conditional.scale, chi, normals[1])
+        whitener = structure.stretch(
+            structure.whitener(conditional.scale), chi, normals[1]
+        )  # Bartlett
     offsets = structure.unwhiten(
         whitener, jnp.sqrt(conditional.mean_variance)[:, None] * normals[0]
     )
@@ -125,3 +131,40 @@ def log_prior(
             log_scale = jnp.log(structure.diagonal(hyper.scale)).sum()
             total += len(parameters.whitener) * prior.dof / 2 * log_scale
     return total
+
+
+def log_marginal(
+    structure: Structure,
+    prior: StandardPrior,
+    hyper: Hyper,
+    fixed: Parameters,
+    statistics: Statistics,
+) -> Float[Array, ""]:
+    """Log density of the rows and their labels, with the free parameters integrated out."""
+    counts, n_columns = statistics.counts, prior.mean.shape[1]
+    posterior = update(structure, prior, hyper, fixed, statistics)
+    _, variance = prior_on_means(prior, hyper, fixed)
+    total = -n_columns / 2 * (jnp.log(1 + counts * variance) + counts * jnp.log(2 * jnp.pi)).sum()
+    if fixed.log_weights is None:
+        total += _log_beta(posterior.concentration) - _log_beta(prior.concentration)
+    else:
+        total += (counts * fixed.log_weights).sum()
+    if fixed.whitener is not None:
+        total += (counts * structure.log_determinant(fixed.whitener, n_columns)).sum()
+        return (
+            total
+            - (structure.precision(fixed.whitener) * (posterior.scale - hyper.scale)).sum() / 2
+        )
+
+    def log_wishart_volume(dof: Array, scale: Array) -> Array:
+        log_roots = jnp.log(2**0.5 * structure.diagonal(structure.whitener(scale)))
+        return (
+            gammaln(structure.bartlett_dofs(dof, n_columns) / 2) + dof[:, None] * log_roots
+        ).sum(1)
+
+    before = log_wishart_volume(prior.dof[None], hyper.scale[None])
+    return total + (log_wishart_volume(posterior.dof, posterior.scale) - before).sum()
+
+
+def _log_beta(concentration: Float[Array, " K"]) -> Float[Array, ""]:
+    return gammaln(concentration).sum() - gammaln(concentration.sum())

@@ -34,6 +34,18 @@ class Structure(ABC):
         """Free parameters in the covariances."""
 
     @abstractmethod
+    def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
+        """For each feature, the two entries of `[1, x]` whose product it is."""
+
+    @abstractmethod
+    def moments_times(self, sums: Float[Array, "K F"], slopes: Float[Array, "K 1+D"]) -> Array:
+        """Summed products of `[1, x]` with a regression that this structure allows."""
+
+    @abstractmethod
+    def stretch(self, whitener: Array, diagonal: Float[Array, "G D"], below: Array) -> Array:
+        """Multiply by the triangle that has this diagonal, and the entries of `below` under it."""
+
+    @abstractmethod
     def features(self, rows: Float[Array, "1+D B"]) -> Float[Array, "F B"]:
         """The monomials of rows `[1, x]` in which a log density is linear. The first is 1."""
 
@@ -76,10 +88,6 @@ class Structure(ABC):
     @abstractmethod
     def bartlett_dofs(self, dof: Float[Array, " G"], n_columns: int) -> Float[Array, "G D"]:
         """Degrees of freedom of the chi variables in an inverse-Wishart draw."""
-
-    @abstractmethod
-    def draw_whitener(self, scale: Array, chi: Float[Array, "G D"], normals: Array) -> Array:
-        """Turn chi variables, and normals shaped as `scale`, into an inverse-Wishart draw."""
 
     @abstractmethod
     def from_dense(self, dense: Float[Array, "... D D"]) -> Array: ...
@@ -129,24 +137,34 @@ class Full(Structure):
     def n_parameters(self, n_components: int, n_columns: int) -> int:
         return n_components * n_columns * (n_columns + 1) // 2
 
+    def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
+        left, right = np.triu_indices(n_columns + 1)
+        return left.astype(np.int32), right.astype(np.int32)
+
+    def moments_times(self, sums: Array, slopes: Array) -> Array:
+        return linalg.matvec(_gather(sums, _triangle_positions(slopes.shape[1]), 1), slopes)
+
+    def stretch(self, whitener: Array, diagonal: Array, below: Array) -> Array:
+        is_below = np.tri(diagonal.shape[-1], k=-1, dtype=bool)
+        return linalg.small_matmul(
+            jnp.where(is_below, below, self.from_diagonal(diagonal)), whitener
+        )
+
     def features(self, rows: Array) -> Array:
-        i, j = np.triu_indices(len(rows))
+        i, j = self.pairs(len(rows) - 1)
         return _gather(rows, i, 0) * _gather(rows, j, 0)
 
     def coefficients(self, means: Array, whitener: Array) -> Array:
         n_components, n_columns = means.shape
         whitener = jnp.broadcast_to(whitener, (n_components, n_columns, n_columns))
         affine = jnp.concatenate([-self.whiten(whitener, means)[..., None], whitener], axis=-1)
-        i, j = np.triu_indices(n_columns + 1)
+        i, j = self.pairs(n_columns)
         form = self.precision(affine).reshape(n_components, -1)
         return _gather(form, i * (n_columns + 1) + j, 1) * np.where(i == j, 1, 2).astype(form.dtype)
 
     def moments(self, sums: Array) -> tuple[Array, Array]:
         size = int(np.sqrt(2 * sums.shape[-1]))
-        i, j = np.triu_indices(size)
-        position = np.zeros((size, size), int)
-        position[i, j] = position[j, i] = np.arange(len(i))
-        return sums[:, 1:size], _gather(sums, position[1:, 1:], 1)
+        return sums[:, 1:size], _gather(sums, _triangle_positions(size)[1:, 1:], 1)
 
     def outer(self, a: Array, b: Array) -> Array:
         return a[..., :, None] * b[..., None, :]
@@ -183,11 +201,6 @@ class Full(Structure):
         # Counted from the last row, which keeps the drawn whitener lower triangular.
         return dof[:, None] - np.arange(n_columns, dtype=dof.dtype)[::-1]
 
-    def draw_whitener(self, scale: Array, chi: Array, normals: Array) -> Array:
-        below = np.tri(chi.shape[-1], k=-1, dtype=bool)
-        bartlett = jnp.where(below, normals, self.from_diagonal(chi))
-        return linalg.small_matmul(bartlett, self.whitener(scale))
-
     def from_dense(self, dense: Array) -> Array:
         return dense
 
@@ -222,6 +235,16 @@ class Diagonal(Structure):
 
     def n_parameters(self, n_components: int, n_columns: int) -> int:
         return n_components * n_columns // self.multiplicity(n_columns)
+
+    def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
+        entries = np.arange(n_columns + 1, dtype=np.int32)
+        return np.r_[0 * entries, entries[1:]], np.r_[entries, entries[1:]]
+
+    def moments_times(self, sums: Array, slopes: Array) -> Array:
+        return sums[:, : slopes.shape[1]] * slopes[:, :1]  # only the intercept can be non-zero
+
+    def stretch(self, whitener: Array, diagonal: Array, below: Array) -> Array:
+        return diagonal * whitener
 
     def features(self, rows: Array) -> Array:
         return jnp.concatenate([rows, rows[1:] ** 2])
@@ -265,9 +288,6 @@ class Diagonal(Structure):
     def bartlett_dofs(self, dof: Array, n_columns: int) -> Array:
         return jnp.broadcast_to(dof[:, None], (len(dof), n_columns // self.multiplicity(n_columns)))
 
-    def draw_whitener(self, scale: Array, chi: Array, normals: Array) -> Array:
-        return chi * self.whitener(scale)
-
     def from_dense(self, dense: Array) -> Array:
         return self.average_columns(Full().diagonal(dense))
 
@@ -289,6 +309,13 @@ class Spherical(Diagonal):
 
 
 STRUCTURES: dict[str, Structure] = {s.name: s for s in (Full(), Tied(), Diagonal(), Spherical())}
+
+
+def _triangle_positions(size: int) -> NDArray:
+    i, j = np.triu_indices(size)
+    positions = np.zeros((size, size), int)
+    positions[i, j] = positions[j, i] = np.arange(len(i))
+    return positions
 
 
 def _gather(values: Array, index: NDArray, axis: int) -> Array:

@@ -1,80 +1,102 @@
-"""Standardised rows, laid out in blocks, with the column facts that defaults follow."""
+"""Standardised rows, laid out in blocks."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxgmm.model.covariance import Structure
+from jaxgmm.model.gaps import Gaps, group_by_pattern
 from jaxgmm.model.parameters import Units
-from jaxgmm.model.table import LARGEST_VALUE, Table
+from jaxgmm.model.table import Table
 from jaxgmm.numerics.arrays import ceil_div, namespace
-from jaxgmm.shapes import Array, Float
-
-_RESOLUTION_ROWS = 4096
+from jaxgmm.shapes import Array, Float, Int, NDArray
 
 
-class Columns(NamedTuple):
-    """Facts about each column. All but `units` are in standard units."""
+class Block(NamedTuple):
+    """Rows as `[1, x]`, on the fastest axis. Padding rows and missing cells are zero."""
 
-    units: Units
-    variance: Float[Array, " D"]
-    resolution: Float[Array, " D"]
-    """The step between neighbouring values: the rounding unit, if the column was rounded."""
-    tie_rate: Float[Array, " D"]
-    """The chance that two rows hold the same value."""
+    rows: Float[Array, "... 1+D B"]
+    number: Int[Array, "..."]
+    weights: Float[Array, "... B"] | None = None
+    labels: Int[Array, "... B"] | None = None
+    gaps: Gaps | None = None
+
+    @property
+    def positions(self) -> Int[Array, " B"]:
+        """A different number for every row of the table, by which its random draws are found."""
+        size = self.rows.shape[-1]
+        return self.number * size + lax.iota(jnp.uint32, size)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Spread:
+    """Says that the blocks are divided among the devices along a mesh axis."""
+
+    axis: str
 
 
 class Data(NamedTuple):
-    """Rows as `[1, x]`, on the fastest axis. Padding rows are all zero, so they add nothing."""
-
-    rows: Float[Array, "blocks 1+D B"]
-    weights: Float[Array, "blocks B"] | None
+    blocks: Block
     total_weight: Float[Array, ""]
-
-    @property
-    def rows_per_weight(self) -> Array:
-        """Roughly, how many distinct rows a unit of weight stands for."""
-        return 1 if self.weights is None else self.weights.size / self.total_weight
-
-
-NO_DATA = Data(None, None, None)
+    rows_per_weight: Float[Array, ""]
+    log_volume: Float[Array, ""]
+    """What to subtract from a standard log-likelihood."""
+    spread: Spread | None = None
 
 
-def describe_columns(structure: Structure, table: Table) -> Columns:
-    x, weights = table.values, table.weights
-    xp = namespace(x, weights)
-    # NumPy adds contiguous values pairwise: faster and more accurate than down a column.
-    by_column = xp.array(x.T, order="C") if xp is np else x.T
-    origin = by_column[:, 0] + 0  # keeps a constant column's variance at exactly zero
-    by_column -= origin[:, None]
-    shift = xp.average(by_column, axis=1, weights=weights)
-    by_column -= shift[:, None]
-    by_column *= by_column
-    variance = xp.average(by_column, axis=1, weights=weights)
-    variance = xp.where(variance > LARGEST_VALUE**-2, variance, 0)
-    shared = xp.broadcast_to(structure.average_columns(variance), variance.shape)
-    units = Units(origin + shift, xp.where(shared > 0, xp.sqrt(shared), 1))
-    step, tie_rate = _resolution(x[:: ceil_div(len(x), _RESOLUTION_ROWS)])
-    return Columns(units, variance / units.scale**2, step / units.scale, tie_rate)
+NO_DATA = Data(Block(None, None), None, None, None)
 
 
-def _resolution(x: Float[Array, "N D"]) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
-    xp = namespace(x)
-    ordered = xp.sort(x, axis=0)
-    gaps = xp.diff(ordered, axis=0, prepend=ordered[:1])
-    distinct = gaps > 4 * xp.finfo(x.dtype).eps * abs(ordered)
-    n_gaps = distinct.sum(0)
-    # The first percentile, as the smallest gap in continuous data is an accident.
-    ranked = xp.sort(xp.where(distinct, gaps, xp.inf), axis=0)
-    step = xp.take_along_axis(ranked, n_gaps[None] // 100, axis=0)[0]
-    position = xp.arange(len(x))[:, None]
-    earlier_ties = position - xp.maximum.accumulate(xp.where(distinct, position, 0), axis=0)
-    return xp.where(n_gaps > 0, step, 0), 2 * earlier_ties.mean(0) / len(x)
+def make_data(
+    table: Table, units: Units, block_size: int, gap_block_sizes: list[int] | None = None
+) -> Data:
+    xp, total = namespace(table.values, units), table.total_weight
+    observed = total
+    if table.has_gaps:
+        sizes = gap_block_sizes or [ceil_div(block_size, 8 << shift) * 8 for shift in range(9)]
+        blocks, _ = gappy_blocks(table, units, sizes)
+        observed = total - (
+            table.missing.sum(0) if table.weights is None else table.weights @ table.missing
+        )
+    else:
+        rows = block_rows(table.values, units, block_size)
+        padding = 0, -len(table.values) % block_size
+        extras = table.weights, table.labels
+        extras = jax.tree.map(lambda a: xp.pad(a, padding).reshape(-1, block_size), extras)
+        blocks = Block(rows, np.arange(len(rows), dtype=np.uint32), *extras)
+    return Data(blocks, total, len(table.values) / total, (observed * xp.log(units.scale)).sum())
 
 
-def to_blocks(values: Float[Array, " N"], block_size: int) -> Float[Array, "blocks B"]:
-    padding = -len(values) % block_size
-    return namespace(values).pad(values, (0, padding)).reshape(-1, block_size)
+def gappy_blocks(
+    table: Table, units: Units, sizes: list[int]
+) -> tuple[Block, Int[NDArray, "blocks B"]]:
+    """Blocks that each have one pattern of gaps, and their row numbers (-1 pads)."""
+    numbers, gaps = group_by_pattern(table.missing, sizes)
+    real = numbers >= 0
+    rows = np.nan_to_num(
+        block_rows(table.values[numbers.ravel()], units, numbers.shape[1]), copy=False
+    )
+    rows *= real[:, None]
+    extras = jax.tree.map(lambda a: a[numbers] * real, (table.weights, table.labels))
+    return Block(rows, np.arange(len(rows), dtype=np.uint32), *extras, gaps), numbers
+
+
+def pad_blocks(blocks: Block, count: int, first_number: int = 0) -> Block:
+    """Append empty blocks up to `count`."""
+
+    def padded(a: NDArray) -> NDArray:
+        return (
+            a
+            if len(a) == count
+            else np.concatenate([a, np.zeros((count - len(a), *a.shape[1:]), a.dtype)])
+        )
+
+    numbers = np.arange(first_number, first_number + count, dtype=np.uint32)
+    return jax.tree.map(padded, blocks)._replace(number=numbers)
 
 
 def block_rows(
@@ -93,8 +115,3 @@ def block_rows(
     rows = xp.concatenate([xp.ones_like(standard[:1]), standard])
     rows = xp.pad(rows, ((0, 0), (0, -len(x) % block_size)))
     return xp.swapaxes(rows.reshape(-1, n_blocks, block_size), 0, 1)
-
-
-def make_data(table: Table, units: Units, block_size: int) -> Data:
-    weights = None if table.weights is None else to_blocks(table.weights, block_size)
-    return Data(block_rows(table.values, units, block_size), weights, table.total_weight)

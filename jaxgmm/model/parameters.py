@@ -29,11 +29,6 @@ class Units(NamedTuple):
     centre: Float[Array, " D"]
     scale: Float[Array, " D"]
 
-    @property
-    def log_volume(self) -> Array:
-        """What to subtract from a standard log density."""
-        return namespace(self.scale).log(self.scale).sum()
-
     def standardise(self, points: Float[Array, "... D"]) -> Float[Array, "... D"]:
         return (points - self.centre) / self.scale
 

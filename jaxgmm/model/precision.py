@@ -87,7 +87,7 @@ def rounding_error(
     of_scores = (3 + distance.shape[-1] ** 0.5) * distance + 8 * spread
     if arithmetic.centred:  # only the rounding of the rows themselves grows with distance
         of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
-    n_blocks, _, block_size = data.rows.shape
+    n_blocks, _, block_size = data.blocks.rows.shape
     terms = xp.minimum(counts * data.rows_per_weight / n_blocks, block_size)
     # Rounding in a block's sum averages out, except where the same values are added repeatedly.
     repeats = xp.sqrt(xp.minimum(100 * problem.columns.tie_rate, 1))

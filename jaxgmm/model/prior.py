@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import Columns
+from jaxgmm.model.columns import Columns
 from jaxgmm.model.validation import as_floats, require_positive, require_positive_definite
 from jaxgmm.numerics.arrays import namespace
 from jaxgmm.shapes import Array, Float

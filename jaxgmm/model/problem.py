@@ -7,11 +7,12 @@ import numpy as np
 
 from jaxgmm.model import validation
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import NO_DATA, Columns, Data, make_data
+from jaxgmm.model.columns import Columns
+from jaxgmm.model.data import NO_DATA, Data, make_data
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.prior import StandardPrior
+from jaxgmm.model.prior import Prior, StandardPrior
 from jaxgmm.model.table import Table
-from jaxgmm.shapes import NDArray
+from jaxgmm.shapes import Array, Bool, NDArray
 
 
 class Problem(NamedTuple):
@@ -21,6 +22,9 @@ class Problem(NamedTuple):
     prior: StandardPrior | None
     fixed: Parameters
     """None in each field that is free."""
+    swappable: Bool[Array, " K"] | None
+    """None if the components are exchangeable. Otherwise their order carries meaning, and these
+    are the ones that no known label pins down."""
     data: Data = NO_DATA
 
     def with_rows(self, table: Table, block_size: int) -> "Problem":
@@ -51,11 +55,22 @@ def read_parts(
     return read
 
 
+def find_swappable(
+    table: Table, n_components: int, prior: Prior | None, fixed: Mapping[str, NDArray]
+) -> Bool[NDArray, " K"] | None:
+    per_component = list(fixed.values())
+    if prior is not None:
+        per_component += [np.atleast_1d(prior.concentration), np.atleast_2d(prior.mean)]
+    if table.labels is None and all((values == values[0]).all() for values in per_component):
+        return None
+    return table.unlabelled_components(n_components)
+
+
 def require_spread(table: Table, structure: Structure, columns: Columns) -> None:
     """Refuse columns that say nothing about a variance, when only they could."""
     flat = np.flatnonzero(structure.pool_columns(columns.variance) == 0)
     if len(flat):
-        if np.ptp(table.values[:, flat[0]]) > 0:
+        if np.nanmax(table.values[:, flat[0]]) > np.nanmin(table.values[:, flat[0]]):
             raise ValueError(f"In x, {table.column(flat[0])} varies by under 1e-100; rescale it.")
         one_row = len(table.values) == 1
         cause = "x has one row" if one_row else f"In x, {table.column(flat[0])} is constant"

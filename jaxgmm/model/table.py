@@ -1,26 +1,89 @@
 """Read the user's rows into a float64 array, or say what is wrong with them."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from jaxgmm.shapes import Float, NDArray
+from jaxgmm.numerics.arrays import is_traced
+from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 LARGEST_VALUE = 1e100
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     values: Float[NDArray, "N D"]
-    names: tuple[str, ...] | None
+    names: tuple[str, ...] | None = None
     weights: Float[NDArray, " N"] | None = None
+    labels: Int[NDArray, " N"] | None = None
 
-    @property
+    @cached_property
     def total_weight(self) -> np.float64:
         return np.float64(len(self.values)) if self.weights is None else self.weights.sum()
+
+    @cached_property
+    def missing(self) -> Bool[NDArray, "N D"]:
+        return np.isnan(self.values)
+
+    @cached_property
+    def has_gaps(self) -> bool:
+        return not is_traced(self.values) and bool(np.isnan(self.values.sum()))
+
+    @property
+    def has_repeats(self) -> bool:
+        return self.weights is not None or len(np.unique(self.values, axis=0)) < len(self.values)
 
     def column(self, index: int) -> str:
         """How messages refer to a column."""
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
+
+    def take(self, rows: NDArray | slice) -> "Table":
+        extras = (None if a is None else a[rows] for a in (self.weights, self.labels))
+        return Table(self.values[rows], self.names, *extras)
+
+    def informative(self) -> "Table":
+        """Without rows that are empty or weigh nothing, which must change no result."""
+        if not len(self.values):
+            raise ValueError("x has no rows.")
+        if is_traced(self.values, self.weights) or (self.weights is None and not self.has_gaps):
+            return self
+        kept = ~self.missing.all(1) & (True if self.weights is None else self.weights > 0)
+        table = self if kept.all() else self.take(kept)
+        if len(empty := np.flatnonzero(table.missing.all(0))):
+            raise ValueError(f"In x, {self.column(empty[0])} has no observed value; drop it.")
+        return replace(table, weights=None) if np.all(table.weights == 1) else table
+
+    def unlabelled_components(self, n_components: int) -> Bool[NDArray, " K"]:
+        return ~np.isin(np.arange(n_components), [] if self.labels is None else self.labels)
+
+
+def read_training_table(x: Any, sample_weight: Any, labels: Any, n_components: int) -> Table:
+    table = read_table(x)
+    if sample_weight is not None:
+        weights = _per_row(sample_weight, "sample_weight", table)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError("sample_weight must be finite and not negative.")
+        if len(weights) and not weights.any():
+            raise ValueError("sample_weight is zero for every row.")
+        table = replace(table, weights=weights)
+    if labels is not None:
+        known = _per_row(labels, "labels", table)
+        if not (valid := np.isin(known, np.arange(-1, n_components))).all():
+            raise ValueError(
+                f"labels must be whole numbers from 0 to {n_components - 1}, or -1 where unknown, "
+                f"but row {valid.argmin()} has {known[valid.argmin()]:g}."
+            )
+        table = replace(table, labels=known.astype(np.int32) if (known >= 0).any() else None)
+    return table
+
+
+def _per_row(values: Any, name: str, table: Table) -> Float[NDArray, " N"]:
+    array = _to_float(values, name)
+    if array.shape != table.values.shape[:1]:
+        raise ValueError(f"{name} has shape {array.shape}, but x has {len(table.values)} rows.")
+    return array
 
 
 def read_table(x: Any) -> Table:
@@ -93,12 +156,13 @@ def _to_float(values: Any, name: str) -> NDArray:
 
 def _require_finite(table: Table) -> None:
     values = table.values
-    if not values.size or max(values.max(), -values.min()) <= LARGEST_VALUE:
+    if not values.size or not (
+        np.fmax.reduce(values, None) > LARGEST_VALUE
+        or np.fmin.reduce(values, None) < -LARGEST_VALUE
+    ):
         return
-    row, column = np.argwhere(~(abs(values) <= LARGEST_VALUE))[0]
+    row, column = np.argwhere(abs(values) > LARGEST_VALUE)[0]
     value, place = values[row, column], f"row {row}, {table.column(column)}"
-    if np.isnan(value):
-        raise ValueError(f"x holds NaN in {place}. Drop or fill missing values first.")
     if np.isinf(value):
-        raise ValueError(f"x holds an infinite value in {place}; all values must be finite.")
+        raise ValueError(f"x holds an infinite value in {place}. Use NaN for a missing value.")
     raise ValueError(f"x holds {value:g} in {place}; rescale it to within {LARGEST_VALUE:g}.")

@@ -20,6 +20,13 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return count
 
 
+def as_number(value: Any, name: str, above: float, below: float) -> float:
+    number = as_floats(value, name)
+    if number.ndim or not above < number < below:
+        raise ValueError(f"{name} must be a number between {above:g} and {below:g}, not {value!r}.")
+    return float(number)
+
+
 def as_choice(value: Any, name: str, choices: dict[str, Any]) -> Any:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

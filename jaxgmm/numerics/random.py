@@ -7,13 +7,13 @@ by (key, stream, index), so it does not depend on how rows or chains are split i
 
 import enum
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgmm.numerics.lanes import lanewise
 from jaxgmm.shapes import Array, Float, Int
 
 Key = Int[Array, "2"]
@@ -28,7 +28,13 @@ class Stream(enum.IntEnum):
     LABELS = 2
     UNIFORM = 3
     SUBSET = 4
+    SWAP = 5
+    START = 6
+    LIBRARY = 7
+    SPLITS = 8
+    AGAIN = 9
     GAMMA = 16  # and upwards, one for each round of rejection
+    CELLS = 2**16  # and upwards, one for each column
 
 
 def threefry(key: Int[Array, "2 ..."], left: Array, right: Array) -> tuple[Array, Array]:
@@ -63,8 +69,15 @@ def offset_key(key: Key, index: Array) -> Key:
     return key + np.array([0, 1], np.uint32) * jnp.asarray(index).astype(jnp.uint32)
 
 
+def derive(key: Key, stream: Stream, index: Array = 0) -> Key:
+    """An independent key, for a purpose that takes a whole key."""
+    return jnp.stack(_bits(key, stream, index))
+
+
 def _bits(key: Key, stream: Array, index: Array) -> tuple[Array, Array]:
-    return threefry(key, jnp.asarray(index).astype(jnp.uint32), jnp.uint32(stream))
+    return threefry(
+        key, jnp.asarray(index).astype(jnp.uint32), jnp.asarray(stream).astype(jnp.uint32)
+    )
 
 
 def _open_unit(bits: Array, width: int = 32) -> Array:
@@ -82,23 +95,13 @@ def _gaussian(radial: Array, angular: Array) -> Array:
     return jnp.sqrt(-2 * jnp.log(radial)) * angle * series
 
 
-def _flat_under_vmap(
-    elementwise: Callable[..., tuple[Array, Array]],
-) -> Callable[..., tuple[Array, Array]]:
-    """Keep a function of equal-length vectors one-dimensional, so that its loops vectorise."""
-    wrapped = jax.custom_batching.custom_vmap(elementwise)
-
-    @wrapped.def_vmap
-    def rule(size: int, batched: list[bool], *vectors: Array) -> tuple[tuple, tuple]:
-        flat = [jnp.broadcast_to(v, (size, v.shape[-1])).ravel() for v in vectors]
-        return tuple(result.reshape(size, -1) for result in wrapped(*flat)), (True, True)
-
-    return wrapped
-
-
 def uniform_at(key: Key, stream: Array, index: Int[Array, "..."]) -> Float[Array, "..."]:
     """One uniform in (0, 1) for each index."""
     return _open_unit(_bits(key, stream, index)[0])
+
+
+def normal_at(key: Key, stream: Array, index: Int[Array, "..."]) -> Float[Array, "..."]:
+    return _gaussian(*map(_open_unit, _bits(key, stream, index)))
 
 
 def uniform(key: Key, shape: tuple[int, ...], stream: int = Stream.UNIFORM) -> Float[Array, "..."]:
@@ -123,7 +126,7 @@ def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, A
     return jnp.log(centres * roots**3) + boost, normals[size:], uniforms[size:]
 
 
-@_flat_under_vmap
+@lanewise
 def _accept(first: Array, second: Array, index: Array, centres: Array) -> tuple[Array, Array]:
     """For each lane, the first normal that passes, and an independent uniform."""
 

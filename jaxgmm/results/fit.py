@@ -6,7 +6,7 @@ from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.results import text
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.model import Model
-from jaxgmm.shapes import Float, NDArray
+from jaxgmm.shapes import NDArray
 
 
 class Fit(Mixture):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgmm.analysis import predictive
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.model.student import Students
 from jaxgmm.model.table import read_new_rows
 from jaxgmm.model.validation import as_count, as_key
 from jaxgmm.numerics.memory import require_memory
@@ -15,6 +16,8 @@ from jaxgmm.shapes import Float, Int, NDArray
 
 class Model:
     """A distribution over rows. Its arrays are read-only, as its predictions would not follow."""
+
+    _students: Students | None = None
 
     def __init__(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> None:
         self._ensemble = ensemble
@@ -47,7 +50,7 @@ class Model:
 
     def log_density(self, x: Any) -> Float[NDArray, " N"]:
         """Log density of each row; for a posterior, of the posterior predictive."""
-        return predictive.log_density(self._ensemble, self._rows(x))
+        return predictive.log_density(self._ensemble, self._rows(x), self._students)
 
     def predict_proba(self, x: Any) -> Float[NDArray, "N K"]:
         """Probability that each row belongs to each component."""

@@ -16,6 +16,7 @@ class Posterior(Model):
             Ensemble(job.kernel.structure, units, trace.draws.parameters), job.table.names
         )
         self._job, self._trace = job, trace
+        self._students = trace.draws.students
 
     @property
     def covariance_type(self) -> str:
@@ -38,6 +39,9 @@ class Posterior(Model):
     def n_occupied(self) -> Int[NDArray, "C S"]:
         """How many components hold at least one row in each draw."""
         return self._trace.draws.n_occupied
+
+    def checked(self, n):
+        return self
 
     def __repr__(self) -> str:
         return (

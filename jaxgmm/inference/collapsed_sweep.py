@@ -1,0 +1,149 @@
+"""The row-by-row scan of collapsed Gibbs. Every array ends in an axis L of chains."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.model.allocation import draw_labels, normalise
+from jaxgmm.model.student import Blocks
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.shapes import Array, Float, Int
+
+UNASSIGNED = -1
+
+# Removing a row that holds nearly all of a scatter matrix cancels. The scan then stops, to be
+# rebuilt without that row; above this share the error stays near eps / share**2.
+_LEAST_REMAINING_SHARE = {"float64": 1e-5, "float32": 2e-2}
+
+
+class Clusters(NamedTuple):
+    counts: Float[Array, "K L"]
+    sums: Float[Array, "D K L"]
+    """Of the rows' offsets from the prior mean."""
+    inverse_scale: Float[Array, "blocks width width G L"]
+    log_determinant: Float[Array, "G L"]
+    """Of the scale, summed over the blocks."""
+
+
+class Constants(NamedTuple):
+    rows: Float[Array, "N 1+D L"]
+    uniforms: Float[Array, "N L"]
+    known: Int[Array, "N L"] | None
+    concentration: Float[Array, "K L"]
+    fixed_log_weights: Float[Array, "K L"] | None
+    mean: Float[Array, "D K L"]
+    mean_variance: Float[Array, " L"]
+    dof: Float[Array, " L"]
+    log_normalisers: Float[Array, "N+1 L"]
+    """By the number of rows that share a covariance."""
+
+
+class _View(NamedTuple):
+    """One row, as each component sees it."""
+
+    shrink: Float[Array, "K L"]
+    solved: Float[Array, "blocks copies width K L"]
+    distances: Float[Array, "blocks K L"]
+
+
+def scan_rows(
+    blocks: Blocks,
+    dtype: np.dtype,
+    first_row: Int[Array, " L"],
+    labels: Int[Array, "N L"],
+    clusters: Clusters,
+    constants: Constants,
+) -> tuple[Int[Array, " L"], Int[Array, "N L"]]:
+    """Redraw labels from `first_row` on. Returns the row at which to go on, and the labels."""
+    components = np.arange(len(clusters.counts), dtype=np.int32)[:, None]
+    least_share = _LEAST_REMAINING_SHARE[clusters.sums.dtype.name]
+
+    def visit(carry: tuple) -> tuple:
+        i, _, labels, clusters = carry
+        row, old = constants.rows[i], labels[i]
+        offsets = row[1:, None] - constants.mean
+
+        leaving = -row[0] * (old == components)
+        clusters = _tally(clusters, leaving, offsets)
+        view = _view(blocks, clusters, constants, offsets)
+        clusters, share = _rescale(clusters, leaving, view, dtype)
+        unsafe = (share < least_share).any((0, 1))
+
+        view = _view(blocks, clusters, constants, offsets)
+        scores = normalise(_log_predictive(blocks, clusters, constants, view, dtype))
+        new = draw_labels(scores, constants.uniforms[i]).astype(jnp.int32)
+        if constants.known is not None:
+            new = jnp.where(constants.known[i] >= 0, constants.known[i], new)
+
+        joining = row[0] * (new == components)
+        clusters, _ = _rescale(_tally(clusters, joining, offsets), joining, view, dtype)
+        # Chains that were safe redo this row with the same uniform, and so to the same end.
+        stop = unsafe.any()
+        return i + ~stop, stop, labels.at[i].set(jnp.where(unsafe, UNASSIGNED, new)), clusters
+
+    def in_every_lane(a: Array) -> Array:
+        return jnp.broadcast_to(a, (*a.shape[:-1], len(first_row)))
+
+    start = first_row[0], np.False_, in_every_lane(labels), Clusters(*map(in_every_lane, clusters))
+    i, _, labels, _ = lax.while_loop(lambda c: (c[0] < len(labels)) & ~c[1], visit, start)
+    return jnp.full_like(first_row, i), labels
+
+
+def _tally(clusters: Clusters, change: Float[Array, "K L"], offsets: Array) -> Clusters:
+    return clusters._replace(counts=clusters.counts + change, sums=clusters.sums + change * offsets)
+
+
+def _view(blocks: Blocks, clusters: Clusters, constants: Constants, offsets: Array) -> _View:
+    variance = constants.mean_variance / (1 + clusters.counts * constants.mean_variance)
+    residuals = (offsets - variance * clusters.sums).reshape(*blocks, *variance.shape)
+    solved = small_sum(clusters.inverse_scale[:, None] * residuals[:, :, None], 3)
+    shrink = 1 / (1 + variance)
+    return _View(shrink, solved, shrink * small_sum(small_sum(solved * residuals, 2), 1))
+
+
+def _rescale(
+    clusters: Clusters, change: Float[Array, "K L"], view: _View, dtype: np.dtype
+) -> tuple[Clusters, Float[Array, "blocks K L"]]:
+    """Add or remove the row by Sherman and Morrison's formula; also the ratio of determinants."""
+    growth = change * view.distances
+    outer = small_sum(view.solved[:, :, :, None] * view.solved[:, :, None], 1)
+    update = (change * view.shrink / (1 + growth))[:, None, None] * outer
+    log_ratio = small_sum(_log1p(growth.astype(dtype)), 0)
+    clusters = clusters._replace(
+        inverse_scale=clusters.inverse_scale - _pool(clusters, update),
+        log_determinant=clusters.log_determinant + _pool(clusters, log_ratio),
+    )
+    return clusters, 1 + growth
+
+
+def _log_predictive(
+    blocks: Blocks, clusters: Clusters, constants: Constants, view: _View, dtype: np.dtype
+) -> Float[Array, "K L"]:
+    sharing = _pool(clusters, clusters.counts)
+    log_weights = constants.fixed_log_weights
+    if log_weights is None:
+        log_weights = jnp.log((constants.concentration + clusters.counts).astype(dtype))
+    power = (constants.dof + blocks.copies * (sharing + 1)) / 2
+    normalisers = jnp.take_along_axis(
+        constants.log_normalisers, sharing.astype(jnp.int32), 0, mode="promise_in_bounds"
+    )
+    return (
+        log_weights
+        + normalisers
+        - blocks.copies / 2 * clusters.log_determinant
+        + len(clusters.sums) / 2 * jnp.log(view.shrink.astype(dtype))
+        - power * small_sum(_log1p(view.distances.astype(dtype)), 0)
+    ).astype(dtype)
+
+
+def _pool(clusters: Clusters, values: Float[Array, "... K L"]) -> Float[Array, "... G L"]:
+    shared = len(clusters.log_determinant) < len(clusters.counts)
+    return small_sum(values, -2)[..., None, :] if shared else values
+
+
+def _log1p(t: Array) -> Array:
+    """XLA's own does not vectorise on the CPU."""
+    series = t * (1 - t * (1 / 2 - t * (1 / 3 - t / 4)))
+    return jnp.where(abs(t) < 0.01, series, jnp.log(1 + t))

@@ -1,0 +1,227 @@
+"""HMC-within-Gibbs: an exact draw of the labels, then NumPyro moves the parameters."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from numpyro.infer import HMC, NUTS
+
+from jaxgmm.inference.coordinates import ConjugateCoordinates, Coordinates, Place
+from jaxgmm.inference.kernel import Info
+from jaxgmm.inference.numpyro_prior import FunctionCoordinates, nearest_positions, read_function
+from jaxgmm.inference.placement import Placement
+from jaxgmm.inference.sampler import Draw, Sampler, Transition, prior_of
+from jaxgmm.inference.swaps import random_swap
+from jaxgmm.model import rows
+from jaxgmm.model.allocation import Drawn
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import Arithmetic, rounding_error
+from jaxgmm.model.prior import Hyper
+from jaxgmm.model.problem import Problem
+from jaxgmm.model.statistics import Statistics, complete_log_likelihood
+from jaxgmm.model.table import Table
+from jaxgmm.model.validation import as_count, as_number
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import take
+from jaxgmm.shapes import Array, Int, NDArray
+
+
+class HMCState(NamedTuple):
+    parameters: Parameters
+    hyper: Hyper
+    position: dict[str, Array]
+    anchor: Parameters
+    order: Int[Array, " K"]
+    n_steps: Int[Array, ""]
+    adaptation: list[Array]
+    """The leaves of NumPyro's adaptation state."""
+    transition: Transition
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMCGibbs(Sampler):
+    """NUTS, or with `step_size` plain HMC that takes exactly `n_leapfrog` steps of that size."""
+
+    n_warmup: int
+    function: FunctionCoordinates | None = None
+    step_size: float | None = None
+    n_leapfrog: int | None = None
+    target_accept: float = 0.8
+
+    shares_first_state = False
+    # Leapfrog steps are float64 anyway, and a second compilation would cost more than the pass.
+    default_dtype = "float64"
+
+    @classmethod
+    def create(cls, n_components: int, table: Table, *, prior: Any, **options: Any) -> Self:
+        """From `sample`'s options, where the prior may be a function."""
+        if ("step_size" in options) != ("n_leapfrog" in options):
+            raise ValueError(
+                "Fixed-step HMC needs both step_size and n_leapfrog; NUTS needs neither."
+            )
+        if "step_size" in options:
+            if "target_accept" in options:
+                raise ValueError(
+                    "target_accept tunes NUTS, so it cannot go with a fixed step_size."
+                )
+            options["n_leapfrog"] = as_count(options["n_leapfrog"], "n_leapfrog")
+            options["step_size"] = as_number(options["step_size"], "step_size", 0, np.inf)
+        if "target_accept" in options:
+            options["target_accept"] = as_number(options["target_accept"], "target_accept", 0, 1)
+        if not callable(prior):
+            return cls(n_components, prior=prior, **options)
+        if options["covariance_type"] != "full":
+            raise ValueError(
+                "A prior function sets the covariances' form itself; leave covariance_type unset."
+            )
+        function = read_function(prior, n_components, table.values.shape[1])
+        return cls(n_components, function=function, **options)
+
+    @property
+    def coordinates(self) -> Coordinates:
+        return self.function or ConjugateCoordinates(self.structure)
+
+    @property
+    def can_share_cores(self) -> bool:
+        return self.function is None  # the user's distributions may call LAPACK; see linalg
+
+    def make_problem(self, table: Table) -> Problem:
+        if len(self.fixed or {}) == 3:
+            raise ValueError(
+                'Every parameter is fixed, so HMC has nothing to move; use method="blocked".'
+            )
+        problem = super().make_problem(table)
+        if self.function is None:
+            return problem
+        swappable = problem.swappable
+        if not self.function.exchangeable:
+            swappable = table.unlabelled_components(self.n_components)
+        return problem._replace(swappable=swappable)
+
+    def sized_for(self, n_chains: int, table: Table) -> Self:
+        return self
+
+    def first_states(
+        self, keys: NDArray, parameters: Parameters, problem: Problem, placement: Placement
+    ) -> HMCState:
+        if self.function is None:
+            return super().first_states(keys, parameters, problem, placement)
+        positions = nearest_positions(self.function, parameters, problem)
+        begin = placement.program(_begin_group, self.without_values())
+        return placement.map(begin, (keys, parameters, positions), problem)
+
+    def first_state(
+        self,
+        key: random.Key,
+        parameters: Parameters,
+        problem: Problem,
+        position: dict | None = None,
+    ) -> HMCState:
+        position = position or self.coordinates.origin(parameters, problem)
+        hyper, order = prior_of(problem).initial, jnp.arange(self.n_components, dtype=jnp.int32)
+        start, _ = self.coordinates.evaluate(position, Place(parameters, order, hyper), problem)
+        flat, _ = ravel_pytree(position)
+        fresh = self._numpyro_kernel(jnp.sum).init(key, self.n_warmup, flat, (), {})
+        adaptation, transition = (
+            jax.tree.leaves(fresh.adapt_state),
+            self.empty_record(problem).transition,
+        )
+        return HMCState(start, hyper, position, parameters, order, fresh.i, adaptation, transition)
+
+    def advance(
+        self, key: random.Key, state: HMCState, problem: Problem, arithmetic: Arithmetic
+    ) -> tuple[HMCState, Info]:
+        old, prior = state.parameters, prior_of(problem)
+        statistics, log_likelihood = rows.pass_over_rows(
+            self.structure, arithmetic, old, problem, Drawn(key)
+        )
+        counts, hyper = statistics.counts, state.hyper
+        if self.function is None:
+            every = jnp.ones_like(counts)  # HMC does not redraw empty components from the prior
+            hyper = self.draw_hyper(
+                self.draw_noise(key, prior, old, every), prior, hyper, old, every
+            )
+        place = Place(state.anchor, state.order, hyper)
+        if problem.swappable is not None and (self.function is None or self.function.per_component):
+            place, statistics = self._swap(key, state.position, place, problem, statistics)
+
+        flat, unflatten = ravel_pytree(state.position)
+        kernel = self._numpyro_kernel(
+            lambda z: self._potential(unflatten(z), place, problem, statistics)
+        )
+        # The labels have changed the potential, so start afresh, but keep what was adapted.
+        fresh = kernel.init(random.derive(key, random.Stream.LIBRARY), self.n_warmup, flat, (), {})
+        adapted = jax.tree.unflatten(jax.tree.structure(fresh.adapt_state), state.adaptation)
+        moved = kernel.sample(fresh._replace(i=state.n_steps, adapt_state=adapted), (), {})
+
+        position = unflatten(moved.z)
+        new, _ = self.coordinates.evaluate(position, place, problem)
+        transition = Transition(
+            moved.diverging, moved.accept_prob, moved.num_steps.astype(jnp.int32)
+        )
+        adaptation = jax.tree.leaves(moved.adapt_state)
+        state = HMCState(
+            new, hyper, position, state.anchor, place.order, moved.i, adaptation, transition
+        )
+        error = rounding_error(self.structure, arithmetic, problem, new, statistics)
+        return state, Info(old, log_likelihood, counts, error)
+
+    def record(self, state: HMCState, info: Info) -> Draw:
+        return super().record(state, info)._replace(transition=state.transition)
+
+    def empty_record(self, problem: Problem) -> Draw:
+        transition = Transition(np.False_, np.float64(0), np.int32(0))
+        return super().empty_record(problem)._replace(transition=transition)
+
+    def step_cost(self, n_rows: int, n_columns: int) -> float:
+        return 2 * super().step_cost(n_rows, n_columns) + 50 * super().step_cost(0, n_columns)
+
+    def _potential(
+        self, position: dict, place: Place, problem: Problem, statistics: Statistics
+    ) -> Array:
+        parameters, log_prior = self.coordinates.evaluate(position, place, problem)
+        return -log_prior - complete_log_likelihood(self.structure, parameters, statistics)
+
+    def _swap(
+        self,
+        key: random.Key,
+        position: dict,
+        place: Place,
+        problem: Problem,
+        statistics: Statistics,
+    ) -> tuple[Place, Statistics]:
+        """Exchange two components' parameters along with their rows."""
+
+        def permuted(swap: Array) -> tuple[Place, Statistics]:
+            return place._replace(order=place.order[swap]), take(statistics, swap)
+
+        def potential(swap: Array) -> Array:
+            new_place, new_statistics = permuted(swap)
+            return self._potential(position, new_place, problem, new_statistics)
+
+        swaps, threshold = random_swap(key, problem.swappable)
+        current, proposed = jax.vmap(potential)(swaps)
+        return permuted(jnp.where(threshold < current - proposed, swaps[1], swaps[0]))
+
+    def _numpyro_kernel(self, potential: Any) -> HMC:
+        if self.step_size is None:
+            return NUTS(potential_fn=potential, target_accept_prob=self.target_accept)
+        # Unless all three of these are off, NumPyro changes the step, and does not report it.
+        return HMC(
+            potential_fn=potential,
+            step_size=self.step_size,
+            num_steps=self.n_leapfrog,
+            trajectory_length=None,
+            adapt_step_size=False,
+            adapt_mass_matrix=False,
+        )
+
+
+def _begin_group(
+    kernel: HMCGibbs, chains: tuple[Array, Parameters, dict], problem: Problem
+) -> HMCState:
+    keys, parameters, positions = chains
+    return jax.vmap(kernel.first_state, (0, 0, None, 0))(keys, parameters, problem, positions)

@@ -1,0 +1,221 @@
+"""A prior given as a NumPyro function: its coordinates, its symmetry, and a start inside it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from numpyro import handlers
+from numpyro.distributions import biject_to, constraints
+from numpyro.infer.util import log_density
+
+from jaxgmm.inference.coordinates import Place
+from jaxgmm.model.covariance import STRUCTURES
+from jaxgmm.model.parameters import Parameters, standard_parameters
+from jaxgmm.model.problem import Problem
+from jaxgmm.model.statistics import Statistics, complete_log_likelihood
+from jaxgmm.numerics.programs import program
+from jaxgmm.shapes import Array, Float, Int, NDArray
+
+_FULL = STRUCTURES["full"]
+
+# Supports that look the same to every component, so that a permuted value stays inside.
+_SYMMETRIC_SUPPORTS = (
+    constraints.real,
+    constraints.positive,
+    constraints.unit_interval,
+    constraints.simplex,
+    constraints.positive_definite,
+    constraints.lower_cholesky,
+    constraints.corr_cholesky,
+    constraints.corr_matrix,
+)
+
+
+class Site(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    free_shape: tuple[int, ...]
+    support: int | None
+    """Position in `_SYMMETRIC_SUPPORTS`."""
+
+
+@dataclass(frozen=True)
+class FunctionCoordinates:
+    """NumPyro's own unconstrained coordinates, in the user's units."""
+
+    function: Callable[[], tuple[Any, Any, Any]]
+    n_components: int
+    n_columns: int
+    sites: tuple[Site, ...]
+    per_component: tuple[tuple[str, ...], ...] = ()
+    """What a swap permutes: one site along its first axis, or K sites among themselves."""
+    exchangeable: bool = False
+
+    def origin(self, anchor: Parameters, problem: Problem) -> dict[str, Array]:
+        return {site.name: np.zeros(site.free_shape) for site in self.sites}
+
+    def evaluate(
+        self, position: dict[str, Array], place: Place, problem: Problem
+    ) -> tuple[Parameters, Array]:
+        values, density = self.user_values(position, place.order)
+        parameters = standard_parameters(_FULL, problem.columns.units, *values)
+        return parameters.replace_fixed(problem.fixed), density
+
+    def user_values(
+        self, position: dict[str, Array], order: Int[Array, " K"]
+    ) -> tuple[tuple, Array]:
+        """Weights, means and covariances, and the log density of the position."""
+        values, log_jacobians, returned = {}, [], []
+
+        def constrain(site: dict) -> Array | None:
+            if not _is_latent(site):
+                return None
+            transform, free = biject_to(site["fn"].support), position[site["name"]]
+            values[site["name"]] = value = transform(free)
+            log_jacobians.append(transform.log_abs_det_jacobian(free, value).sum())
+            return value
+
+        handlers.substitute(self.function, substitute_fn=constrain)()
+        for names in self.per_component:
+            if len(names) == 1:
+                values[names[0]] = values[names[0]][order]
+            else:
+                values.update(zip(names, jnp.stack([values[n] for n in names])[order], strict=True))
+        density, _ = log_density(lambda: returned.append(self.function()), (), {}, values)
+        return self._shaped(returned[0]), density + sum(log_jacobians)
+
+    def _shaped(self, returned: Any) -> tuple[Array, ...]:
+        k, d = self.n_components, self.n_columns
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise ValueError("The prior function must return (weights, means, covariances).")
+        weights, means, covariances = (jnp.asarray(part, float) for part in returned)
+        if d == 1 and means.ndim == 1:
+            means = means[:, None]
+        if d == 1 and covariances.ndim < 3:
+            covariances = covariances.reshape(-1, 1, 1)
+        shapes = weights.shape, means.shape, covariances.shape
+        if shapes[:2] != ((k,), (k, d)) or shapes[2] not in ((k, d, d), (1, d, d), (d, d)):
+            raise ValueError(
+                f"For {k} components and {d} columns the prior function must return shapes "
+                f"{(k,)}, {(k, d)} and {(k, d, d)}, not {shapes[0]}, {shapes[1]} and {shapes[2]}."
+            )
+        return weights, means, jnp.broadcast_to(covariances, (k, d, d))
+
+
+def _is_latent(site: dict) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+@lru_cache(maxsize=32)
+def read_function(function: Callable, n_components: int, n_columns: int) -> FunctionCoordinates:
+    """Find the function's sites, and by trial which of them belong to components."""
+    plain = FunctionCoordinates(function, n_components, n_columns, _find_sites(function))
+    rng, same = np.random.default_rng(0), np.arange(n_components)
+    # A rotation and one transposition generate every permutation.
+    orders = np.array([same, np.roll(same, 1), np.r_[same[1::-1], same[2:]]])
+    position = {site.name: rng.uniform(-1, 1, site.free_shape) for site in plain.sites}
+    for plan in _plans(plain):
+        candidate = replace(plain, per_component=plan)
+        values, densities = jax.device_get(program(_probe, candidate)(position, orders))
+        _check_values(*(part[0] for part in values))
+        follows = [np.allclose(part, part[0][orders], rtol=1e-9, atol=0) for part in values]
+        if follows[1]:
+            return replace(candidate, exchangeable=all(follows) and np.ptp(densities) < 1e-8)
+    return plain
+
+
+def _probe(coordinates: FunctionCoordinates, position: dict, orders: Int[Array, "3 K"]) -> tuple:
+    return jax.vmap(partial(coordinates.user_values, position))(orders)
+
+
+def _check_values(weights: NDArray, means: NDArray, covariances: NDArray) -> None:
+    if not abs(weights.sum() - 1) < 1e-5 or weights.min() < 0:
+        raise ValueError(f"The prior function returned weights {weights}, which do not sum to 1.")
+    symmetric = np.allclose(covariances, covariances.swapaxes(1, 2))
+    if not (symmetric and (np.linalg.eigvalsh(covariances) > 0).all()):
+        raise ValueError("The prior function returned covariances that are not positive definite.")
+
+
+def _find_sites(function: Callable) -> tuple[Site, ...]:
+    sites = []
+
+    def note(site: dict) -> Array | None:
+        if not _is_latent(site):
+            return None
+        support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
+        if support.is_discrete:
+            raise ValueError(f"The prior's site {site['name']!r} is discrete; HMC cannot move it.")
+        transform = biject_to(support)
+        while hasattr(support, "base_constraint"):
+            support = support.base_constraint
+        kind = next((i for i, s in enumerate(_SYMMETRIC_SUPPORTS) if s is support), None)
+        sites.append(Site(site["name"], shape, transform.inverse_shape(shape), kind))
+        return transform(jnp.zeros(sites[-1].free_shape))
+
+    with jax.enable_x64(True):
+        jax.eval_shape(lambda: (handlers.substitute(function, substitute_fn=note)(), None)[1])
+    if not sites:
+        raise ValueError("The prior function has no numpyro.sample site, so nothing is random.")
+    return tuple(sites)
+
+
+def _plans(coordinates: FunctionCoordinates) -> list[tuple[tuple[str, ...], ...]]:
+    """Ways in which the sites might be per component. A wrong guess only wastes the move."""
+    k, alike, stacked = coordinates.n_components, defaultdict(list), []
+    for site in coordinates.sites:
+        if site.support is not None:
+            alike[site.shape, site.support].append(site.name)
+            is_one_matrix = _SYMMETRIC_SUPPORTS[site.support].event_dim == len(site.shape) == 2
+            if site.shape[:1] == (k,) and not is_one_matrix:
+                stacked.append(site.name)
+    families = [tuple(names) for names in alike.values() if len(names) == k > 1]
+    others = [(name,) for name in stacked if not any(name in family for family in families)]
+    return list(dict.fromkeys([tuple((name,) for name in stacked), (*families, *others)]))
+
+
+def nearest_positions(
+    coordinates: FunctionCoordinates, starts: Parameters, problem: Problem
+) -> dict[str, Float[NDArray, "C ..."]]:
+    """For each chain, the position whose mixture is closest to its start."""
+    origin = coordinates.origin(starts, problem)
+    sizes = np.cumsum([value.size for value in origin.values()])
+    mismatch = program(_mismatch, coordinates)
+
+    def unflatten(flat: NDArray) -> dict[str, NDArray]:
+        parts = np.split(flat.reshape(-1, sizes[-1]), sizes[:-1], axis=1)
+        return {n: p.reshape(len(p), *origin[n].shape) for n, p in zip(origin, parts, strict=True)}
+
+    def objective(flat: NDArray) -> tuple[float, NDArray]:
+        value, slopes = jax.device_get(mismatch(unflatten(flat), starts, problem))
+        slope = np.hstack([slopes[name].reshape(len(starts.means), -1) for name in origin]).ravel()
+        sound = np.isfinite(value) and np.isfinite(slope).all()
+        return (value, slope) if sound else (1e100, np.zeros_like(slope))
+
+    flat = np.zeros(len(starts.means) * sizes[-1])
+    options = {"maxiter": 1000, "ftol": 1e-13, "gtol": 1e-7}
+    return unflatten(
+        scipy.optimize.minimize(objective, flat, jac=True, method="L-BFGS-B", options=options).x
+    )
+
+
+def _mismatch(
+    coordinates: FunctionCoordinates, positions: dict, starts: Parameters, problem: Problem
+) -> tuple[Array, dict]:
+    def cross_entropy(position: dict, start: Parameters) -> Array:
+        place = Place(start, np.arange(coordinates.n_components), None)
+        parameters, log_prior = coordinates.evaluate(position, place, problem)
+        shares = jnp.maximum(jnp.exp(start.log_weights), 0.1 / problem.data.total_weight)
+        scatter = shares[:, None, None] * _FULL.dense_covariance(
+            start.whitener, coordinates.n_columns
+        )
+        fit = complete_log_likelihood(_FULL, parameters, Statistics(shares, start.means, scatter))
+        # A trace of the prior settles the sites that the start says nothing about.
+        return -fit - 1e-6 * log_prior
+
+    return jax.value_and_grad(lambda p: jax.vmap(cross_entropy)(p, starts).sum())(positions)
