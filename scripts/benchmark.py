@@ -4,9 +4,9 @@ import argparse
 import platform
 
 import jax
-
 from benchmarks import core
 from benchmarks.tools import Settings
+
 from jaxgmm.model.tiling import cpu_count
 
 SECTIONS = [core.gibbs, core.em, core.whole, core.scaling, core.faithful]

@@ -3,10 +3,10 @@
 import itertools
 
 import numpy as np
+from helpers import chain_densities, z_scores
 from scipy.special import gammaln, logsumexp, multigammaln
 
 import jaxgmm as gm
-from helpers import chain_densities, z_scores
 
 X = np.array([[-1.6, 0.4], [-1.1, -0.5], [0.2, 0.1], [1.4, 2.2], [2.3, 1.1], [0.9, 3.0]]) * [1, 3]
 POINTS = np.array([[-1.2, 0.0], [0.3, 2.0], [1.8, 5.5], [-2.0, 6.0]])
@@ -76,3 +76,8 @@ class Enumeration:
         """The largest discrepancy, in Monte Carlo errors, over densities and occupied counts."""
         densities = z_scores(chain_densities(post, points), [self.density(p) for p in points])
         return max(*densities, z_scores(post.n_occupied.mean(1), self.mean_occupied()))
+
+    def mean_weights(self):
+        k, prior, _ = self.model
+        masses = (self.labellings[..., None] == np.arange(k)).sum(1) + prior.concentration
+        return self.probabilities @ (masses / masses.sum(1, keepdims=True))

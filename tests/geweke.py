@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import DOUBLE
@@ -27,8 +27,13 @@ def _draw_prior(rng, prior, covariance_type):
     noise = rng.normal(size=(N_COPIES, N_COMPONENTS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(whitener), noise)[..., 0]
     means = prior.mean + offsets / np.sqrt(mean_precision)[:, None, None]
-    log_weights = np.log(rng.dirichlet(prior.concentration, N_COPIES))
-    return Parameters(log_weights, means, whitener), Hyper(mean_precision, scale)
+    concentration = np.tile(prior.initial.concentration, (N_COPIES, 1))
+    if prior.concentration_rate is not None:
+        concentration = (
+            rng.exponential(1 / prior.concentration_rate, (N_COPIES, 1)) + 0 * concentration
+        )
+    log_weights = special.log_softmax(stats.loggamma(concentration).rvs(random_state=rng), axis=1)
+    return Parameters(log_weights, means, whitener), Hyper(concentration, mean_precision, scale)
 
 
 def _dense(whitener):
@@ -42,7 +47,7 @@ def _draw_rows(rng, parameters):
     chosen = np.arange(N_COPIES)[:, None], labels
     noise = rng.normal(size=(N_COPIES, N_ROWS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(parameters.whitener)[chosen], noise)[..., 0]
-    return parameters.means[chosen] + offsets, labels
+    return parameters.means[chosen] + offsets
 
 
 def _summaries(prior, parameters, hyper):
@@ -51,7 +56,8 @@ def _summaries(prior, parameters, hyper):
     offset = (whitener @ (parameters.means[:, 0] - prior.mean[0])[..., None])[..., 0]
     scale = hyper.scale.reshape(N_COPIES, -1)
     return [
-        parameters.log_weights[:, 0],
+        np.round(parameters.log_weights[:, 0], 10),
+        hyper.concentration[:, 0],
         hyper.mean_precision,
         scale[:, 0],
         scale[:, -1],
@@ -72,33 +78,31 @@ def smallest_p_value(kernel, gaps=None, n_rounds=15):
     parameters, hyper = _draw_prior(rng, problem.prior, kernel.covariance_type)
     # Where each cell of the table lies among the prepared rows.
     cells = problem.columns.units.standardise(template)
-    prepared = np.asarray(problem.data.rows)[:, 1:]
+    prepared = np.asarray(problem.data.blocks.rows)[:, 1:]
     places = [
         np.nonzero(np.isclose(prepared[:, j, :, None], cells[:, j])) for j in range(N_COLUMNS)
     ]
 
     @jax.jit
     @jax.vmap
-    def step(key, parameters, hyper, rows, labels):
-        own = problem._replace(data=problem.data._replace(rows=rows))
+    def step(key, parameters, hyper, rows):
+        own = problem._replace(
+            data=problem.data._replace(blocks=problem.data.blocks._replace(rows=rows))
+        )
         state = kernel.first_state(key, parameters, own)._replace(hyper=hyper)
-        if hasattr(state, "labels"):
-            state = state._replace(
-                labels=state.labels.at[:N_ROWS].set(labels.astype(state.labels.dtype))
-            )
         state, _ = kernel.advance(key, state, own, DOUBLE)
         return state.parameters, state.hyper
 
     for _ in range(n_rounds):
-        x, labels = _draw_rows(rng, parameters)
-        rows = np.repeat(problem.data.rows[None], N_COPIES, axis=0)
+        x = _draw_rows(rng, parameters)
+        rows = np.repeat(problem.data.blocks.rows[None], N_COPIES, axis=0)
         for j, (block, position, row) in enumerate(places):
-            observed = problem.data.rows[block, 0, position] > 0
+            observed = problem.data.blocks.rows[block, 0, position] > 0
             observed &= True if gaps is None else ~gaps[row, j]
             rows[:, block[observed], 1 + j, position[observed]] = x[:, row[observed], j]
         keys = rng.integers(2**32, size=(N_COPIES, 2), dtype=np.uint32)
         with jax.enable_x64(True):
-            parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, labels))
+            parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows))
     reached = _summaries(problem.prior, parameters, hyper)
     fresh = _summaries(problem.prior, *_draw_prior(rng, problem.prior, kernel.covariance_type))
     return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

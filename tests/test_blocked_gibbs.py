@@ -1,12 +1,10 @@
 from dataclasses import dataclass
 
+import exact
+import geweke
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import exact
-import geweke
-import jaxgmm as gm
 from helpers import (
     COVARIANCE_TYPES,
     REFERENCES,
@@ -16,14 +14,16 @@ from helpers import (
     log_density,
     z_scores,
 )
-from jaxgmm import api
+
+import jaxgmm as gm
+from jaxgmm.inference.methods import METHODS
 
 RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
 
 
 @pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_matches_enumeration(covariance_type, dtype):
+def test_matches_enumeration(covariance_type):
+    dtype = "float32"  # small runs elsewhere take float64
     post = gm.sample(
         exact.X, 3, covariance_type=covariance_type, prior=exact.PRIOR, dtype=dtype, **RUN
     )
@@ -49,7 +49,7 @@ def test_enumeration_catches_stale_variances(monkeypatch):
             new, info = super().advance(key, stale, problem, arithmetic)
             return new, info._replace(parameters=state.parameters)
 
-    monkeypatch.setitem(api.METHODS, "blocked", Stale)
+    monkeypatch.setitem(METHODS, "blocked", Stale)
     post = gm.sample(exact.X, 3, prior=exact.PRIOR, **RUN)
     assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) > 10
 
@@ -127,4 +127,5 @@ def test_chains_are_uncorrelated_when_groups_are_uneven():
 def test_init_is_used_as_it_is():
     start = gm.Mixture([0.3, 0.7], [[0, 1], [2, 0]], [np.eye(2), 2 * np.eye(2)])
     post = gm.sample(blobs([[0, 0], [3, 1]]), 2, init=start, n_warmup=0, n_draws=1)
-    np.testing.assert_allclose(post.log_density([[1, 1]]), start.log_density([[1, 1]]))
+    np.testing.assert_allclose(post.means - start.means, 0, atol=1e-12)
+    np.testing.assert_allclose(post.covariances - start.covariances, 0, atol=1e-12)

@@ -2,11 +2,11 @@ import warnings
 
 import numpy as np
 import pytest
+from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_density, log_joint
 from scipy import optimize, stats
 from sklearn.mixture import GaussianMixture
 
 import jaxgmm as gm
-from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_density, log_joint
 
 START = gm.Mixture([0.2, 0.3, 0.5], [[2, 50], [3, 70], [4, 85]], 9 * np.eye(2))
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import blobs
 
 import jaxgmm as gm
-from helpers import blobs
 from jaxgmm.numerics.programs import Program
 
 X = blobs([[0, 0], [6, 6]], size=40)
@@ -27,7 +27,15 @@ def no_compiling(monkeypatch):
     ("change", "message"),
     [
         ({"x": spoiled(np.inf)}, "infinite value in row 3, column 1"),
-        ({"x": spoiled(np.nan)}, "NaN in row 3, column 1"),
+        ({"x": X * [1, np.nan]}, "column 1 has no observed value"),
+        ({"sample_weight": [1, 2]}, "sample_weight has shape"),
+        ({"sample_weight": -np.ones(80)}, "not negative"),
+        ({"sample_weight": np.zeros(80)}, "zero for every row"),
+        ({"labels": np.full(80, 2)}, "labels must be whole numbers from 0 to 1"),
+        ({"fixed": {"mean": [0, 1]}}, "fixed must be a dict"),
+        ({"fixed": {"weights": [0.2, 0.2]}}, "sum to 1"),
+        ({"devices": 99}, "JAX sees"),
+        ({"devices": "abacus"}, "not available"),
         ({"x": spoiled(1e200)}, "rescale"),
         ({"x": X * 1e-200}, "rescale"),
         ({"x": X[:0]}, "no rows"),
@@ -74,6 +82,24 @@ def test_bad_input_is_named_before_compiling(call, change, message):
         (lambda: gm.sample(X, 2, n_warmup=-1), "n_warmup"),
         (lambda: gm.sample(X, 2, n_warmup=2**31), "at most"),
         (lambda: gm.sample(X, 2, method="magic"), "method"),
+        (lambda: gm.sample(X, 2, step_size=0.1), 'only to method="hmc"'),
+        (lambda: gm.sample(X, 2, method="hmc", step_size=0.1), "both step_size and n_leapfrog"),
+        (lambda: gm.sample(X, 2, method="hmc", prior=gm.Prior(None)), 'method="blocked" can'),
+        (lambda: gm.sample(X, 2, sample_weight=np.full(80, 0.5)), "must be whole"),
+        (lambda: gm.sample(spoiled(np.nan), 2, method="collapsed"), 'method="blocked" can'),
+        (
+            lambda: gm.sample(X, 2, method="collapsed", sample_weight=np.full(80, 2)),
+            '"blocked" can',
+        ),
+        (
+            lambda: gm.sample(X, 2, method="collapsed", fixed={"covariances": np.eye(2)}),
+            '"blocked" can',
+        ),
+        (lambda: gm.select(X, 3), "must list the counts"),
+        (lambda: gm.select(X, [1, 2], criterion="aic"), "criterion"),
+        (lambda: gm.evidence(spoiled(np.nan), 2), 'criterion="loo" can'),
+        (lambda: gm.fit_many([X, X[:, :1]], 2), "Data set 1 has 1 columns"),
+        (lambda: gm.fit_many([X, X[:0]], 2), "Data set 1: x has no rows"),
         (lambda: gm.fit(X, 2, tol=-1), "tol"),
         (lambda: gm.fit(X, 2, n_init=10**12), "GiB of memory"),
         (lambda: gm.fit(X[:, 0], 2, init=ONE_COLUMN, n_init=3), "n_init"),

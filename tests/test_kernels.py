@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import blobs, faithful
 
 import jaxgmm as gm
-from helpers import blobs, faithful
 from jaxgmm.inference import driver
 
-KERNELS = [gm.EM, gm.BlockedGibbs]
+KERNELS = [gm.EM, gm.BlockedGibbs, gm.CollapsedGibbs]
 
 
 def run(kernel, key, data, n_steps=60, start=None):

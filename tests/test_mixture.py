@@ -1,12 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import blobs, log_joint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
 import jaxgmm as gm
-from helpers import blobs, log_joint
 
 MIXTURE = gm.Mixture([0.3, 0.7], [[0, 0], [20, 5]], [[[1, 0.8], [0.8, 1]], [[4, 0], [0, 0.25]]])
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
-from jaxgmm.model import rows
+from jaxgmm.model.allocation import draw_labels, normalise
 from jaxgmm.numerics import linalg, random
 
 KEY = np.array([7, 11], np.uint32)
@@ -63,7 +63,7 @@ def test_factor_and_solve(size, seed):
 def test_extreme_uniforms_never_pick_an_impossible_label():
     log_joint = np.random.default_rng(0).normal(size=(7, 100_000)).astype(np.float32)
     log_joint[[0, -1]] = -60
-    draw = jax.jit(lambda joint, u: rows.draw_labels(rows.normalise(joint), u))
+    draw = jax.jit(lambda joint, u: draw_labels(normalise(joint), u))
     for bits, expected in [(0, 1), (2**32 - 1, 5)]:
         uniforms = random._open_unit(jnp.full(100_000, bits, jnp.uint32))
         assert (draw(log_joint, uniforms) == expected).all()

@@ -3,8 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jaxgmm as gm
 from helpers import blobs
+
+import jaxgmm as gm
 
 LAYERS = [
     "shapes",

@@ -11,7 +11,7 @@ from jaxgmm.model.parameters import Parameters, Units, standard_parameters
 from jaxgmm.model.precision import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
-from jaxgmm.shapes import Array, Float, NDArray, PyTree
+from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ class Ensemble:
     def pick(self, flat_index: Array) -> "Ensemble":
         return replace(self, parameters=self.gather(self.parameters, flat_index))
 
+    def first_components(self, count: int) -> "Ensemble":
+        where = (slice(None),) * len(self.shape) + (slice(count),)
+        return replace(self, parameters=take(self.parameters, where))
+
     def thinned(self, most: int) -> "Ensemble":
         """At most `most` members, evenly spread."""
         return self.pick(np.linspace(0, self.size - 1, min(most, self.size)).round().astype(int))
@@ -83,9 +87,11 @@ class Ensemble:
         require_memory(n_bytes, "Dense covariances", "Keep fewer draws.")
         return np.array(self.units.restore_covariances(self.structure, self.parameters))
 
-    def simulate(self, n: int, generator: np.random.Generator) -> Float[NDArray, "n D"]:
-        """Each row comes from its own randomly chosen member."""
-        rows = np.empty((n, self.n_columns))
+    def simulate(
+        self, n: int, generator: np.random.Generator
+    ) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
+        """Rows and their components. Each row comes from its own randomly chosen member."""
+        rows, components = np.empty((n, self.n_columns)), np.empty(n, int)
         piece = 2**22 // sum(leaf.size for leaf in jax.tree.leaves(self.pick(0).parameters)) + 1
         if self.size == 1:
             piece = max(piece, 2**18)
@@ -96,7 +102,9 @@ class Ensemble:
             )
             log_weights, means, whitener = self.pick(members).parameters
             gumbels = generator.gumbel(size=(count, self.n_components))
-            labels = (log_weights[member_of_row] + gumbels).argmax(1)
+            components[start : start + count] = labels = (
+                log_weights[member_of_row] + gumbels
+            ).argmax(1)
             roots = self.structure.root(whitener)
             noise = generator.standard_normal((count, self.n_columns))
             for k in range(self.n_components):
@@ -104,4 +112,4 @@ class Ensemble:
                 member = member_of_row[mine] if self.size > 1 else 0
                 offsets = self.structure.whiten(roots[member, k % roots.shape[1]], noise[mine])
                 rows[start + mine] = self.units.restore(means[member, k] + offsets)
-        return rows
+        return rows, components

@@ -55,6 +55,12 @@ def member_memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[ND
     return result
 
 
+def row_pieces(ensemble: Ensemble, n_rows: int) -> list[slice]:
+    """Pieces for which one value per member and row fits comfortably in memory."""
+    size = max(2**23 // ensemble.size, 8)
+    return [slice(start, start + size) for start in range(0, n_rows, size)]
+
+
 def mean(query: Query, ensemble: Ensemble, x: NDArray, width: int) -> Float[NDArray, "N width"]:
     total = np.zeros((len(x), width))
     for _, part, values in tiles(query, ensemble, x):

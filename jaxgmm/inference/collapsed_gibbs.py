@@ -10,19 +10,23 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.inference.collapsed_sweep import Clusters, Constants, scan_rows
+from jaxgmm.inference.jumps import maybe_jump
 from jaxgmm.inference.kernel import Info
 from jaxgmm.inference.sampler import Sampler, prior_of
-from jaxgmm.inference.swaps import propose_swap
+from jaxgmm.inference.swaps import maybe_swap
 from jaxgmm.model import conjugate, rows
 from jaxgmm.model.allocation import Given
+from jaxgmm.model.hyper import draw_concentration
+from jaxgmm.model.hyper import mode as hyper_mode
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import Arithmetic, rounding_error
+from jaxgmm.model.precision import CENTRED, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.student import Blocks
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.lanes import lanewise
 from jaxgmm.shapes import Array, Float, Int
 
@@ -34,13 +38,26 @@ class CollapsedState(NamedTuple):
     labels: Int[Array, " rows"]
     """One for each row, then meaningless padding."""
     counts: Float[Array, " K"]
+    n_sweeps: Int[Array, ""]
+
+
+class Swept(NamedTuple):
+    labels: Int[Array, " rows"]
+    statistics: Statistics
+    log_likelihood: Float[Array, ""]
+    error: Float[Array, ""]
+    log_predictive: Float[Array, ""]
+    """Of the new rows, each given those before it, without the weights' normaliser."""
 
 
 @dataclass(frozen=True)
 class CollapsedGibbs(Sampler):
     """Collapsed Gibbs. `info` holds the parameters that entered the step, with their scores."""
 
+    method = "collapsed"
+    state_type = CollapsedState
     shares_first_state = False
+    can_share_rows = False
 
     def training_rows(self, table: Table) -> Table:
         table = table.informative()
@@ -54,7 +71,7 @@ class CollapsedGibbs(Sampler):
                 raise ValueError(f'Collapsed Gibbs cannot take {feature}; method="blocked" can.')
         return table
 
-    def sized_for(self, n_chains: int, table: Table) -> Self:
+    def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
         return replace(self, keep_students=True)
 
     def first_state(
@@ -65,56 +82,96 @@ class CollapsedGibbs(Sampler):
         )
         members = labels == np.arange(self.n_components)[:, None]
         counts = (members * problem.data.blocks.rows[:, 0].ravel()).sum(1)
-        return CollapsedState(parameters, prior_of(problem).initial, labels, counts)
+        # The initial scale follows the total variance, and could merge clusters in the first sweep.
+        hyper = hyper_mode(self.structure, prior_of(problem), prior_of(problem).initial, parameters)
+        return CollapsedState(parameters, hyper, labels, counts, jnp.int32(0))
 
     def advance(
         self, key: random.Key, state: CollapsedState, problem: Problem, arithmetic: Arithmetic
     ) -> tuple[CollapsedState, Info]:
-        structure, prior = self.structure, prior_of(problem)
-        labels, statistics, log_likelihood, error = self._sweep(key, state, problem, arithmetic)
-        if problem.swappable is not None:
-            statistics, order = propose_swap(structure, key, problem, state.hyper, statistics)
-            labels = order[labels]
-        noise = self.draw_noise(key, prior, state.parameters, statistics.counts)
-        new = self.draw_parameters(noise, problem, state.hyper, statistics)
-        hyper = self.draw_hyper(noise, prior, state.hyper, new, statistics.counts)
+        structure = self.structure
+        swept = self.sweep(key, state, problem, arithmetic)
+
+        def draw_labels(key: random.Key, mode: Parameters) -> tuple[Statistics, Array]:
+            labels = rows.draw_all_labels(structure, mode, problem, key)
+            return rows.pass_over_rows(structure, CENTRED, mode, problem, Given(labels))[0], labels
+
+        current = swept.statistics, swept.labels
+        statistics, labels = maybe_jump(
+            structure, key, problem, state.hyper, state.n_sweeps, current, draw_labels
+        )
+        statistics, order = maybe_swap(structure, key, problem, state.hyper, statistics)
         students = self.students(problem, state.hyper, statistics) if self.keep_students else None
-        info = Info(state.parameters, log_likelihood, state.counts, error, students)
-        return CollapsedState(new, hyper, labels, statistics.counts), info
+        info = Info(state.parameters, swept.log_likelihood, state.counts, swept.error, students)
+        return self.with_labels(
+            key, state, problem, labels if order is None else order[labels], statistics
+        ), info
+
+    def with_labels(
+        self,
+        key: random.Key,
+        state: CollapsedState,
+        problem: Problem,
+        labels: Array,
+        statistics: Statistics,
+    ) -> CollapsedState:
+        """Draw the parameters given the labels, then the learned prior given those."""
+        prior, counts = prior_of(problem), statistics.counts
+        hyper = draw_concentration(key, prior, state.hyper, counts)
+        noise = self.draw_noise(key, prior, hyper, state.parameters, counts)
+        new = self.draw_parameters(noise, problem, hyper, statistics)
+        hyper = self.draw_hyper(noise, prior, hyper, new, counts)
+        return CollapsedState(new, hyper, labels, counts, state.n_sweeps + 1)
 
     def step_cost(self, n_rows: int, n_columns: int) -> float:
-        return 20 * super().step_cost(n_rows, n_columns)
+        return 10 * super().step_cost(n_rows, n_columns)
 
-    def _sweep(
-        self, key: random.Key, state: CollapsedState, problem: Problem, arithmetic: Arithmetic
-    ) -> tuple[Array, Statistics, Array, Array]:
-        """Redraw every label. Statistics are rebuilt from the rows before, after, and whenever
-        removing a row would cancel."""
-        structure, n_rows = self.structure, len(state.labels)
+    def sweep(
+        self,
+        key: random.Key,
+        state: CollapsedState,
+        problem: Problem,
+        arithmetic: Arithmetic,
+        span: Int[Array, "2"] | None = None,
+    ) -> Swept:
+        """Redraw every label, or those before ``span[1]``, of which all from ``span[0]`` are new.
+
+        Statistics are rebuilt from the rows before, after, and whenever a removal would cancel.
+        """
+        structure = self.structure
+        first_new, stop = (len(state.labels),) * 2 if span is None else span
         blocks = Blocks.of(structure, problem.data.blocks.rows.shape[1] - 1)
         scan = lanewise(partial(scan_rows, blocks, arithmetic.available_dtype))
         constants = self._constants(key, blocks, problem, state.hyper)
 
-        def rebuild_and_scan(carry: tuple) -> tuple:
-            _, row, labels, _, _, error = carry
+        def rebuild_and_scan(carry: tuple[Array, Array, Swept]) -> tuple[Array, Array, Swept]:
+            _, row, swept = carry
             statistics, log_likelihood = rows.pass_over_rows(
-                structure, arithmetic, state.parameters, problem, Given(labels)
+                structure, arithmetic, state.parameters, problem, Given(swept.labels)
             )
             clusters, typical = self._clusters(blocks, problem, state.hyper, statistics)
             error = jnp.maximum(
-                error, rounding_error(structure, arithmetic, problem, typical, statistics)
+                swept.error, rounding_error(structure, arithmetic, problem, typical, statistics)
             )
-            lanes = jax.tree.map(lambda a: a[..., None], (row, labels, clusters, constants))
-            next_row, labels = scan(*lanes)
-            return row < n_rows, next_row[0], labels[:, 0], statistics, log_likelihood, error
+            bounds = None if span is None else (first_new, stop)
+            lanes = jax.tree.map(
+                lambda a: a[..., None], (row, swept.labels, clusters, constants, bounds)
+            )
+            next_row, labels, log_predictive = take(scan(*lanes), (..., 0))
+            log_predictive += swept.log_predictive
+            return (
+                row < stop,
+                next_row,
+                Swept(labels, statistics, log_likelihood, error, log_predictive),
+            )
 
         means = state.parameters.means
         blank, zero = (
             Statistics(state.counts, means, structure.outer(means, means)),
-            0 * means[0, 0],
+            jnp.zeros((), means.dtype),
         )
-        start = np.True_, np.int32(0), state.labels, blank, zero, zero
-        return lax.while_loop(lambda carry: carry[0], rebuild_and_scan, start)[2:]
+        start = np.True_, np.int32(0), Swept(state.labels, blank, zero, zero, zero)
+        return lax.while_loop(lambda carry: carry[0], rebuild_and_scan, start)[2]
 
     def _constants(
         self, key: random.Key, blocks: Blocks, problem: Problem, hyper: Hyper
@@ -126,7 +183,7 @@ class CollapsedGibbs(Sampler):
             rows=x,
             uniforms=random.uniform(key, (len(x),), random.Stream.LABELS),
             known=None if data.blocks.labels is None else data.blocks.labels.ravel(),
-            concentration=prior.concentration,
+            concentration=hyper.concentration,
             fixed_log_weights=problem.fixed.log_weights,
             mean=mean.T,
             mean_variance=jnp.asarray(variance, x.dtype),

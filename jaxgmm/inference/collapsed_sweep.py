@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -55,40 +56,66 @@ def scan_rows(
     labels: Int[Array, "N L"],
     clusters: Clusters,
     constants: Constants,
-) -> tuple[Int[Array, " L"], Int[Array, "N L"]]:
-    """Redraw labels from `first_row` on. Returns the row at which to go on, and the labels."""
+    new_rows: tuple[Int[Array, " L"], Int[Array, " L"]] | None,
+) -> tuple[Int[Array, " L"], Int[Array, "N L"], Float[Array, " L"]]:
+    """Redraw labels from `first_row` to the end, or to the end of the range `new_rows`.
+
+    Returns the row at which to go on, the labels, and the new rows' summed log predictive.
+    """
+    end = len(labels) if new_rows is None else new_rows[1][0]
     components = np.arange(len(clusters.counts), dtype=np.int32)[:, None]
     least_share = _LEAST_REMAINING_SHARE[clusters.sums.dtype.name]
 
     def visit(carry: tuple) -> tuple:
-        i, _, labels, clusters = carry
-        row, old = constants.rows[i], labels[i]
+        # Reading from the array being written would make XLA copy it for every row.
+        i, _, written, clusters, total = carry
+        row, old, uniforms, known = jax.tree.map(
+            lambda a: lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False),
+            (constants.rows, labels, constants.uniforms, constants.known),
+        )
         offsets = row[1:, None] - constants.mean
 
         leaving = -row[0] * (old == components)
         clusters = _tally(clusters, leaving, offsets)
         view = _view(blocks, clusters, constants, offsets)
-        clusters, share = _rescale(clusters, leaving, view, dtype)
-        unsafe = (share < least_share).any((0, 1))
+        clusters, stretch = _rescale(clusters, leaving, view, dtype)
+        unsafe = (
+            small_sum(small_sum(((stretch <= 0) | (stretch > 1 / least_share)).astype(dtype), 0), 0)
+            > 0
+        )
 
-        view = _view(blocks, clusters, constants, offsets)
+        if _is_shared(clusters):
+            view = _view(blocks, clusters, constants, offsets)
+        else:  # only the row's own component changed, and along the row itself
+            view = _View(
+                view.shrink, view.solved * stretch[:, None, None], view.distances * stretch
+            )
         scores = normalise(_log_predictive(blocks, clusters, constants, view, dtype))
-        new = draw_labels(scores, constants.uniforms[i]).astype(jnp.int32)
-        if constants.known is not None:
-            new = jnp.where(constants.known[i] >= 0, constants.known[i], new)
+        new = draw_labels(scores, uniforms).astype(jnp.int32)
+        if known is not None:
+            new = jnp.where(known >= 0, known, new)
+
+        if new_rows is not None:
+            total += jnp.where(i >= new_rows[0], scores.log_density, 0)
 
         joining = row[0] * (new == components)
         clusters, _ = _rescale(_tally(clusters, joining, offsets), joining, view, dtype)
         # Chains that were safe redo this row with the same uniform, and so to the same end.
-        stop = unsafe.any()
-        return i + ~stop, stop, labels.at[i].set(jnp.where(unsafe, UNASSIGNED, new)), clusters
+        stop, new = unsafe.any(), jnp.where(unsafe, UNASSIGNED, new)
+        return i + ~stop, stop, lax.dynamic_update_index_in_dim(written, new, i, 0), clusters, total
 
     def in_every_lane(a: Array) -> Array:
         return jnp.broadcast_to(a, (*a.shape[:-1], len(first_row)))
 
-    start = first_row[0], np.False_, in_every_lane(labels), Clusters(*map(in_every_lane, clusters))
-    i, _, labels, _ = lax.while_loop(lambda c: (c[0] < len(labels)) & ~c[1], visit, start)
-    return jnp.full_like(first_row, i), labels
+    start = (
+        first_row[0],
+        np.False_,
+        in_every_lane(labels),
+        Clusters(*map(in_every_lane, clusters)),
+        jnp.zeros(len(first_row), clusters.sums.dtype),
+    )
+    i, _, written, _, total = lax.while_loop(lambda c: (c[0] < end) & ~c[1], visit, start)
+    return jnp.full_like(first_row, i), written, total
 
 
 def _tally(clusters: Clusters, change: Float[Array, "K L"], offsets: Array) -> Clusters:
@@ -106,16 +133,17 @@ def _view(blocks: Blocks, clusters: Clusters, constants: Constants, offsets: Arr
 def _rescale(
     clusters: Clusters, change: Float[Array, "K L"], view: _View, dtype: np.dtype
 ) -> tuple[Clusters, Float[Array, "blocks K L"]]:
-    """Add or remove the row by Sherman and Morrison's formula; also the ratio of determinants."""
+    """Add or remove the row by Sherman and Morrison's formula; also old over new determinant."""
     growth = change * view.distances
     outer = small_sum(view.solved[:, :, :, None] * view.solved[:, :, None], 1)
-    update = (change * view.shrink / (1 + growth))[:, None, None] * outer
+    stretch = 1 / (1 + growth)
+    update = (change * view.shrink * stretch)[:, None, None] * outer
     log_ratio = small_sum(_log1p(growth.astype(dtype)), 0)
     clusters = clusters._replace(
         inverse_scale=clusters.inverse_scale - _pool(clusters, update),
         log_determinant=clusters.log_determinant + _pool(clusters, log_ratio),
     )
-    return clusters, 1 + growth
+    return clusters, stretch
 
 
 def _log_predictive(
@@ -139,8 +167,11 @@ def _log_predictive(
 
 
 def _pool(clusters: Clusters, values: Float[Array, "... K L"]) -> Float[Array, "... G L"]:
-    shared = len(clusters.log_determinant) < len(clusters.counts)
-    return small_sum(values, -2)[..., None, :] if shared else values
+    return small_sum(values, -2)[..., None, :] if _is_shared(clusters) else values
+
+
+def _is_shared(clusters: Clusters) -> bool:
+    return len(clusters.log_determinant) < len(clusters.counts)
 
 
 def _log1p(t: Array) -> Array:

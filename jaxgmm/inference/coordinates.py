@@ -27,10 +27,10 @@ class Place(NamedTuple):
 
 
 class Coordinates(Protocol):
-    def origin(self, anchor: Parameters, problem: Problem) -> dict[str, Array]: ...
+    def origin(self, anchor: Parameters, problem: Problem) -> list[Array]: ...
 
     def evaluate(
-        self, position: dict[str, Array], place: Place, problem: Problem
+        self, position: list[Array], place: Place, problem: Problem
     ) -> tuple[Parameters, Float[Array, ""]]:
         """The parameters, and the log prior density of the position."""
 
@@ -41,34 +41,37 @@ class ConjugateCoordinates:
 
     structure: Structure
 
-    def origin(self, anchor: Parameters, problem: Problem) -> dict[str, Array]:
-        parts = zip(Parameters._fields, anchor, problem.fixed, strict=True)
-        position = {name: jnp.zeros_like(value) for name, value, held in parts if held is None}
-        if "whitener" in position:
-            position["whitener"] = position["whitener"][:, self._free_entries(anchor)]
-        return position
+    def origin(self, anchor: Parameters, problem: Problem) -> list[Array]:
+        blank = anchor._replace(whitener=anchor.whitener[:, self._free_entries(anchor)])
+        return [
+            jnp.zeros_like(value)
+            for value, held in zip(blank, problem.fixed, strict=True)
+            if held is None
+        ]
 
     def evaluate(
-        self, position: dict[str, Array], place: Place, problem: Problem
+        self, position: list[Array], place: Place, problem: Problem
     ) -> tuple[Parameters, Array]:
         structure, prior, order = self.structure, prior_of(problem), place.order
         log_weights, means, whitener = anchor = place.anchor
         counts = jnp.exp(log_weights) * problem.data.total_weight
         sizes, n_columns = jnp.sqrt(counts + 1), means.shape[1]
-        log_density = 0.0
-        if "log_weights" in position:
-            log_shares = jnp.log(counts + prior.concentration) + position["log_weights"] / sizes
+        free = iter(position)
+        offsets, log_density = (
+            Parameters(*(next(free) if held is None else None for held in problem.fixed)),
+            0.0,
+        )
+        if offsets.log_weights is not None:
+            log_shares = jnp.log(counts + place.hyper.concentration) + offsets.log_weights / sizes
             log_weights = jax.nn.log_softmax(log_shares)
             # Moving along `sizes` changes no weight; a standard normal pins that direction.
-            idle = position["log_weights"] @ sizes / jnp.linalg.norm(sizes)
+            idle = offsets.log_weights @ sizes / jnp.linalg.norm(sizes)
             log_density += log_weights.sum() - idle**2 / 2
-        if "means" in position:
-            means += structure.unwhiten(whitener, position["means"] / sizes[:, None])
-        if "whitener" in position:
+        if offsets.means is not None:
+            means += structure.unwhiten(whitener, offsets.means / sizes[:, None])
+        if offsets.whitener is not None:
             dof = conjugate.posterior_dof(structure, prior, counts)
-            steps = (
-                jnp.zeros_like(whitener).at[:, self._free_entries(anchor)].set(position["whitener"])
-            )
+            steps = jnp.zeros_like(whitener).at[:, self._free_entries(anchor)].set(offsets.whitener)
             steps /= structure.expand(jnp.sqrt(dof))
             log_diagonal = structure.diagonal(steps) / 2**0.5
             whitener = structure.stretch(whitener, jnp.exp(log_diagonal), steps)

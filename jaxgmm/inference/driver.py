@@ -1,5 +1,6 @@
 """The one loop that runs many chains or restarts: warm-up, thinning, precision and progress."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -8,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec as Spec
 from tqdm.auto import tqdm
 
 from jaxgmm.inference.kernel import Kernel
-from jaxgmm.inference.placement import Placement
-from jaxgmm.model.data import NO_DATA
+from jaxgmm.inference.placement import CHAINS, Placement
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import TOLERANCE, Arithmetic, Ladder, rounding_error, step_down_error
 from jaxgmm.model.problem import Problem
@@ -23,7 +24,7 @@ from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 _ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
-_BUFFER_BYTES = 2**20
+_CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**20, 2**28
 _EASE_EVERY = 16  # steps between chances to return to cheaper arithmetic
 
 
@@ -44,8 +45,8 @@ class Schedule(NamedTuple):
     n_kept: int
     thin: int = 1
 
-    def require_possible(self, n_chains: int, record: PyTree, advice: str, done: int = 0) -> None:
-        n_steps = done + self.n_warmup + self.n_kept * self.thin
+    def require_possible(self, n_chains: int, record: PyTree, advice: str) -> None:
+        n_steps = self.n_warmup + self.n_kept * self.thin
         # Searching for starts briefly holds the equivalent of some tens of records.
         n_bytes = n_chains * (self.n_kept + 30) * record_bytes(record)
         require_memory(n_bytes, f"Keeping {self.n_kept:,} steps of {n_chains:,} runs", advice)
@@ -66,41 +67,67 @@ class Driver:
     problem: Problem
     placement: Placement
     ladder: Ladder
+    owners: Int[NDArray, " C"] | None = None
+    """For a stacked problem, which stays on the host: the position of each chain's own."""
 
     def start(self, keys: Int[NDArray, "C 2"], parameters: Parameters) -> Checkpoint:
         """Begin each chain at its own parameters, in arithmetic that can score them."""
-        kernel, problem = self.kernel, self.problem
-        # The bound reads only the shape of the rows, which therefore stay on their device.
-        problem = jax.device_get(
-            problem._replace(data=problem.data._replace(blocks=NO_DATA.blocks))
-        )
-        problem = problem._replace(data=problem.data._replace(blocks=self.problem.data.blocks))
-        too_coarse = [
-            rounding_error(kernel.structure, arithmetic, problem, parameters) > TOLERANCE
-            for arithmetic in self.ladder[:-1]
-        ]
-        states = kernel.first_states(keys, parameters, self.problem, self.placement)
-        return Checkpoint(states, keys, np.sum(too_coarse, axis=0), np.int64(0))
+        rungs = np.zeros(len(keys), int)
+        if self.owners is None:
+            for arithmetic in self.ladder[:-1]:
+                rungs += (
+                    rounding_error(self.kernel.structure, arithmetic, self._outline, parameters)
+                    > TOLERANCE
+                )
+        states = self.kernel.first_states(keys, parameters, self._outline, self.map)
+        return Checkpoint(states, keys, rungs, np.int64(0))
+
+    def map(self, function: Callable[..., PyTree], static: Hashable, per_chain: PyTree) -> PyTree:
+        """Call ``function(static, per_chain, problem)`` group by group, and join the results."""
+        n_chains, placement = len(jax.tree.leaves(per_chain)[0]), self.placement
+        compiled = placement.program(function, static)
+
+        def work(chains: NDArray) -> PyTree:
+            return jax.device_get(
+                compiled(placement.put_chains(take(per_chain, chains)), self.problem_of(chains))
+            )
+
+        results = in_threads(work, placement.groups(n_chains), placement.n_workers)
+        return take(concatenate(results), slice(n_chains))
+
+    def problem_of(self, chains: NDArray) -> Problem:
+        return self.problem if self.owners is None else take(self.problem, self.owners[chains])
 
     def compile(self) -> None:
-        """Compile the loop for the cheapest arithmetic, ahead of `run`."""
-        size = self.placement.group_size
-        keys = np.zeros((size, 2), np.uint32)
-        blank = take(take(self.kernel.empty_parameters(self.problem), None), np.zeros(size, int))
-        states = self.kernel.first_states(keys, blank, self.problem, self.placement)
-        self.loop(0).compile((states, keys), self.problem, np.zeros(4, np.int32), np.float64(0))
+        """Compile the loop for the cheapest arithmetic ahead of `run`, where that is simple."""
+        if self.kernel.shares_first_state and self.placement.axis is None:
+            keys = np.zeros((self.placement.group_size, 2), np.uint32)
+            blank = take(take(self.kernel.empty_parameters(self.problem), None), keys[:, 0])
+            states = self.kernel.first_states(keys, blank, self._outline, self.map)
+            self.loop(0).compile((states, keys), self.problem, np.zeros(4, np.int32), np.float64(0))
 
     def loop(self, rung: int) -> Program:
-        kernel = self.kernel.without_values()
-        return self.placement.program(_loop, kernel, self.ladder[rung], self.capacity)
+        axis = CHAINS if self.placement.axis == CHAINS else None
+        static = self.kernel.without_values(), self.ladder[rung], self.capacity, axis
+        return self.placement.program(_loop, *static, outputs=_loop_outputs)
 
     @cached_property
     def capacity(self) -> int:
-        """Records that one call can bring back from the device."""
+        """Records that one call can bring back, which bounds what a device holds of a long run."""
         group_bytes = self.placement.group_size * record_bytes(
             self.kernel.empty_record(self.problem)
         )
-        return min(_BUFFER_BYTES // group_bytes + 1, 1024)
+        return min(
+            (_CPU_BUFFER_BYTES if self.placement.on_cpu else _BUFFER_BYTES) // group_bytes + 1, 1024
+        )
+
+    @cached_property
+    def _outline(self) -> Problem:
+        """The problem on the host, with only the shapes of its rows."""
+        data = self.problem.data
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), data.blocks)
+        outline = jax.device_get(self.problem._replace(data=data._replace(blocks=None)))
+        return outline._replace(data=outline.data._replace(blocks=shapes))
 
     def run(
         self, checkpoint: Checkpoint, schedule: Schedule, progress: bool | None = False
@@ -133,12 +160,12 @@ class Driver:
                 groups, step = in_threads(work, groups, self.placement.n_workers), stop
                 bar.update(step - int(checkpoint.step) - bar.n)
         except KeyboardInterrupt:
-            if step <= first_kept:
+            if step <= first_kept:  # nothing to keep
                 raise
             interrupted = True
         finally:
             bar.close()
-        states = take(concatenate([jax.device_get(g.states) for g in groups]), slice(n_chains))
+        states = take(concatenate([g.states for g in groups]), slice(n_chains))
         rungs = np.repeat([group.rung for group in groups], self.placement.group_size)[:n_chains]
         n_kept = max(step - first_kept, 0) // schedule.thin
         records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), run.records)
@@ -148,11 +175,10 @@ class Driver:
 
     def _pace(self, n_groups: int) -> int:
         """Steps in a round. Results do not depend on it, so a rough cost will do."""
-        n_blocks, width, block_size = self.problem.data.blocks.rows.shape
+        *_, n_blocks, width, block_size = self.problem.data.blocks.rows.shape
         nanoseconds = self.kernel.step_cost(n_blocks * block_size, width - 1)
         nanoseconds *= n_groups * self.placement.group_size / self.placement.n_workers
-        if self.placement.device.platform != "cpu":
-            nanoseconds /= 200
+        nanoseconds /= len(self.placement.devices) * (1 if self.placement.on_cpu else 200)
         return int(_ROUND_SECONDS * 1e9 / (nanoseconds + 2e4)) + 1
 
 
@@ -176,6 +202,7 @@ class _Run:
     def advance(self, step: int, stop: int, group: _Group) -> _Group:
         driver, thin = self.driver, self.thin
         chains, states, rung, finished = group
+        problem = driver.problem_of(chains)
         real = slice(chains[0], chains[-1] + 1)
         while step < stop and not finished:
             slot = max(step - self.first_kept, 0) // thin
@@ -184,10 +211,8 @@ class _Run:
                 [step, min(stop, origin + driver.capacity * thin), origin, thin], np.int32
             )
             ease_below = np.float64(step_down_error(driver.ladder, rung))
-            loop = driver.loop(rung)
-            result = jax.device_get(
-                loop((states, self.keys[chains]), driver.problem, span, ease_below)
-            )
+            inputs = driver.placement.put_chains((states, self.keys[chains]))
+            result = jax.device_get(driver.loop(rung)(inputs, problem, span, ease_below))
             states, step, finished = result.states, int(result.step), bool(result.finished)
             count = max(step - origin, 0) // thin
             for host, buffer in zip(
@@ -211,10 +236,15 @@ class _Carry(NamedTuple):
     finished: Array
 
 
+def _loop_outputs(axis: str | None) -> _Carry:
+    return _Carry(Spec(axis), Spec(None, axis), Spec(), Spec(), Spec(), Spec())
+
+
 def _loop(
     kernel: Kernel,
     arithmetic: Arithmetic,
     capacity: int,
+    axis: str | None,
     chains: tuple[PyTree, Int[Array, "group 2"]],
     problem: Problem,
     span: Int[Array, "4"],
@@ -228,14 +258,21 @@ def _loop(
     states, keys = chains
     start, stop, origin, thin = span
 
-    def one_chain(key: random.Key, state: PyTree, step: Array) -> tuple[PyTree, ...]:
+    def one_chain(
+        key: random.Key, state: PyTree, step: Array, problem: Problem
+    ) -> tuple[PyTree, ...]:
         state, info = kernel.advance(random.offset_key(key, step), state, problem, arithmetic)
         return state, kernel.record(state, info), info.rounding_error, kernel.finished(state)
 
+    def everywhere(flags: Array) -> Array:
+        return flags.all() if axis is None else lax.pmin(flags.all().astype(jnp.int32), axis) > 0
+
     def body(carry: _Carry) -> _Carry:
-        stepped = jax.vmap(one_chain, (0, 0, None))(keys, carry.states, carry.step)
+        stepped = jax.vmap(one_chain, (0, 0, None, problem.chain_axis))(
+            keys, carry.states, carry.step, problem
+        )
         states, record, error, finished = stepped
-        imprecise = ~(error <= TOLERANCE).all()
+        imprecise = ~everywhere(error <= TOLERANCE)
         # A step that is not kept writes to the slot that the next kept step overwrites.
         slot = lax.div(jnp.maximum(carry.step - origin, 0), thin)
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
@@ -244,8 +281,8 @@ def _loop(
             jax.tree.map(write, carry.buffer, record),
             carry.step + ~imprecise,
             imprecise,
-            (error < ease_below).all() & (lax.rem(carry.step, np.int32(_EASE_EVERY)) == 0),
-            finished.all() & ~imprecise,
+            everywhere(error < ease_below) & (lax.rem(carry.step, np.int32(_EASE_EVERY)) == 0),
+            everywhere(finished) & ~imprecise,
         )
 
     buffer = jax.tree.map(

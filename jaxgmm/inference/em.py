@@ -1,23 +1,26 @@
 """Expectation-maximisation, for maximum likelihood or MAP."""
 
 import enum
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.inference.driver import Schedule
 from jaxgmm.inference.kernel import Info, Kernel
 from jaxgmm.model import conjugate, hyper, rows
 from jaxgmm.model.allocation import Expected
+from jaxgmm.model.columns import Columns
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import TOLERANCE, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper, Prior
-from jaxgmm.model.problem import Problem
+from jaxgmm.model.problem import Problem, SingularError
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.table import Table
+from jaxgmm.model.validation import as_floats
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import select
+from jaxgmm.numerics.arrays import namespace, select
 from jaxgmm.shapes import Array, Bool, Float, Int
 
 
@@ -50,31 +53,60 @@ class EM(Kernel):
     A run whose covariance collapses stops there, with ``state.status == Status.SINGULAR``.
     """
 
+    reg_covar: Any = field(default=None, kw_only=True, hash=False)
+
+    @property
+    def has_own_scale(self) -> bool:
+        return self.reg_covar is not None or super().has_own_scale
+
+    def without_values(self) -> Self:
+        return replace(self, prior=None, fixed=None, reg_covar=None)
+
+    def make_problem(self, table: Table, columns: Columns | None = None) -> Problem:
+        problem = super().make_problem(table, columns)
+        if self.reg_covar is None:
+            return problem
+        ridge, scale = as_floats(self.reg_covar, "reg_covar"), problem.columns.units.scale
+        if self.prior is not None:
+            raise ValueError("reg_covar is for maximum likelihood; a prior's scale does its job.")
+        if ridge.shape not in ((), scale.shape) or ridge.min() <= 0:
+            raise ValueError("reg_covar must be 0, a positive number, or one for each column.")
+        return problem._replace(ridge=self.structure.average_columns(ridge / scale**2))
+
+    def is_thin(self, parameters: Parameters, problem: Problem) -> Bool[Array, ""]:
+        """Whether a variance is no more than the data's rounding, or the ridge, could explain."""
+        least = self._least_variance(problem) + (
+            0 if problem.ridge is None else 1.01 * problem.ridge
+        )
+        return (
+            (self.structure.precision_diagonal(parameters.whitener) * least > 1)
+            & parameters.alive[:, None]
+        ).any()
+
     def complete_prior(self) -> Prior | None:
-        if self.prior and np.min(self.prior.concentration) < 1:
+        if self.prior and (
+            self.prior.concentration is None or np.min(self.prior.concentration) < 1
+        ):
             raise ValueError(
-                "With a concentration below 1 the posterior has no mode, as it grows without "
+                "With a concentration that can be below 1 the posterior has no mode, as it grows without "
                 "bound when a weight nears 0. Use a concentration of at least 1, or gm.sample."
             )
         return self.prior
 
-    def n_parameters(self, n_columns: int) -> int:
-        sizes = {
-            "weights": self.n_components - 1,
-            "means": self.n_components * n_columns,
-            "covariances": self.structure.n_parameters(self.n_components, n_columns),
-        }
-        return sum(size for part, size in sizes.items() if part not in (self.fixed or {}))
+    def require_possible(self, n_runs: int, max_iter: int, problem: Problem) -> None:
+        Schedule(0, max_iter + 1).require_possible(
+            n_runs, self.empty_record(problem), "Lower n_init or max_iter."
+        )
 
-    def require_enough_rows(self, table: Table) -> None:
-        n_rows, n_columns = table.values.shape
+    def require_enough_rows(self, n_rows: int, n_columns: int) -> None:
         if self.prior or "covariances" in (self.fixed or {}):
             return
         n_groups = len(self.structure.pool_components(np.ones(self.n_components)))
         needed = n_groups * self.structure.width(n_columns)
         needed += 0 if "means" in (self.fixed or {}) else self.n_components
+        needed = needed if self.reg_covar is None else self.n_components
         if n_rows < needed:
-            raise ValueError(
+            raise SingularError(
                 f"x has {n_rows} rows, but maximum likelihood for {self.n_components} components "
                 f"with {self.covariance_type} covariances of {n_columns} columns needs at least "
                 f"{needed}. Use fewer components, or prior=gm.Prior() for a MAP estimate."
@@ -94,6 +126,7 @@ class EM(Kernel):
             structure, arithmetic, old, problem, Expected()
         )
         new, new_hyper = self._maximise(statistics, state, problem)
+        new = self._keep_dead(old, new)
         penalty = self._log_prior(old, state.hyper, problem)
         # The rise in EM's own lower bound. It is quadratic in the step, so rounding that would
         # swamp a difference of log-likelihoods leaves it intact.
@@ -106,7 +139,7 @@ class EM(Kernel):
             Status.OUT_OF_STEPS: state.n_iter >= state.max_iter,
             Status.SINGULAR: self._collapsed(new, statistics, trusted, problem),
             Status.IMPRECISE: ~trusted & arithmetic.centred,
-            Status.CONVERGED: (state.tol > 0) & (gain < state.tol * problem.data.total_weight),
+            Status.CONVERGED: (state.tol > 0) & (abs(gain) < state.tol * problem.data.total_weight),
         }
         status = jnp.int32(Status.RUNNING)
         for outcome, happened in reversed(outcomes.items()):
@@ -134,18 +167,27 @@ class EM(Kernel):
     ) -> tuple[Parameters, Hyper | None]:
         structure, prior, fixed = self.structure, problem.prior, problem.fixed
         if prior is not None and state.hyper is not None:
-            conditional = conjugate.update(structure, prior, state.hyper, fixed, statistics)
-            parameters = conjugate.mode(structure, conditional, fixed)
-            return parameters, hyper.mode(structure, prior, state.hyper, parameters)
+            # The prior first: its initial scale, which follows the total variance, could be vast.
+            learned = hyper.mode(structure, prior, state.hyper, state.parameters)
+            conditional = conjugate.update(structure, prior, learned, fixed, statistics)
+            return conjugate.mode(structure, conditional, fixed), learned
         counts, means, scatter = statistics
+        counts = jnp.maximum(counts, 1e-30)
         if fixed.means is not None:
             scatter += structure.outer(counts[:, None] * (means - fixed.means), means - fixed.means)
         sizes = structure.expand(structure.pool_counts(counts, means.shape[1]))
         # Far too small to move a sound variance, this keeps a collapsed one measurable.
-        ridge = structure.from_diagonal(1e-4 * self._least_variance(problem))
-        whitener = structure.whitener(structure.pool(scatter) / sizes + ridge)
+        ridge = 1e-4 * self._least_variance(problem) if problem.ridge is None else problem.ridge
+        whitener = structure.whitener(
+            structure.pool(scatter) / sizes + structure.from_diagonal(ridge)
+        )
         log_weights = jnp.log(counts / counts.sum())
         return Parameters(log_weights, means, whitener).replace_fixed(fixed), None
+
+    def _keep_dead(self, old: Parameters, new: Parameters) -> Parameters:
+        in_use = self.structure.expand(self.structure.pool_components(old.alive) > 0)
+        masks = Parameters(old.alive, old.alive[:, None], in_use)
+        return Parameters(*map(jnp.where, masks, new, old))
 
     def _log_prior(self, parameters: Parameters, learned: Hyper | None, problem: Problem) -> Array:
         if problem.prior is None or learned is None:
@@ -158,21 +200,24 @@ class EM(Kernel):
     def _least_variance(self, problem: Problem) -> Float[Array, " D"]:
         """A hundredth of the rounding variance: anything thinner fits the rounding, not the data."""
         columns = problem.columns
-        least = jnp.minimum(columns.resolution**2 / 1200, columns.variance / 1000)
+        least = namespace(columns).minimum(columns.resolution**2 / 1200, columns.variance / 1000)
         return self.structure.average_columns(least)
 
     def _collapsed(
-        self, parameters: Parameters, statistics: Statistics, trusted: Array, problem: Problem
+        self,
+        parameters: Parameters,
+        statistics: Statistics,
+        trusted: Array,
+        problem: Problem,
     ) -> Bool[Array, ""]:
-        if problem.prior is not None:
+        if problem.prior is not None or problem.ridge is not None:
             return jnp.array(False)
         structure, n_columns = self.structure, parameters.means.shape[1]
-        vanished = (statistics.counts < 1e-12 * problem.data.total_weight).any()
+        counts = jnp.where(parameters.alive, statistics.counts, problem.data.total_weight)
+        vanished = (counts < 1e-12 * problem.data.total_weight).any()
         if problem.fixed.whitener is not None:
             return vanished
-        precision = structure.precision_diagonal(parameters.whitener)
-        thin = (precision * self._least_variance(problem) > 1).any()
         # With too few rows for a covariance, finer arithmetic could not help.
-        rows_held = structure.pool_components(statistics.counts) * problem.data.rows_per_weight
+        rows_held = structure.pool_components(counts) * problem.data.rows_per_weight
         starved = (rows_held < structure.width(n_columns) + 0.5).any()
-        return vanished | jnp.where(trusted, thin, starved)
+        return vanished | jnp.where(trusted, self.is_thin(parameters, problem), starved)

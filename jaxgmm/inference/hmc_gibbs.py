@@ -10,13 +10,13 @@ from jax.flatten_util import ravel_pytree
 from numpyro.infer import HMC, NUTS
 
 from jaxgmm.inference.coordinates import ConjugateCoordinates, Coordinates, Place
-from jaxgmm.inference.kernel import Info
+from jaxgmm.inference.kernel import Info, MapChains
 from jaxgmm.inference.numpyro_prior import FunctionCoordinates, nearest_positions, read_function
-from jaxgmm.inference.placement import Placement
 from jaxgmm.inference.sampler import Draw, Sampler, Transition, prior_of
 from jaxgmm.inference.swaps import random_swap
 from jaxgmm.model import rows
 from jaxgmm.model.allocation import Drawn
+from jaxgmm.model.columns import Columns
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
@@ -32,7 +32,7 @@ from jaxgmm.shapes import Array, Int, NDArray
 class HMCState(NamedTuple):
     parameters: Parameters
     hyper: Hyper
-    position: dict[str, Array]
+    position: list[Array]
     anchor: Parameters
     order: Int[Array, " K"]
     n_steps: Int[Array, ""]
@@ -51,13 +51,18 @@ class HMCGibbs(Sampler):
     n_leapfrog: int | None = None
     target_accept: float = 0.8
 
+    method = "hmc"
+    state_type = HMCState
     shares_first_state = False
+    can_jump = False
     # Leapfrog steps are float64 anyway, and a second compilation would cost more than the pass.
     default_dtype = "float64"
 
     @classmethod
-    def create(cls, n_components: int, table: Table, *, prior: Any, **options: Any) -> Self:
-        """From `sample`'s options, where the prior may be a function."""
+    def create(
+        cls, n_components: int, table: Table, n_warmup: int, moves: dict[str, Any], **options: Any
+    ) -> Self:
+        prior, options = options.pop("prior"), options | moves | {"n_warmup": n_warmup}
         if ("step_size" in options) != ("n_leapfrog" in options):
             raise ValueError(
                 "Fixed-step HMC needs both step_size and n_leapfrog; NUTS needs neither."
@@ -80,6 +85,31 @@ class HMCGibbs(Sampler):
         function = read_function(prior, n_components, table.values.shape[1])
         return cls(n_components, function=function, **options)
 
+    @classmethod
+    def restore(
+        cls, settings: dict[str, Any], had_function: bool, function: Any, n_columns: int
+    ) -> Self:
+        if not had_function:
+            return cls(**settings)
+        if function is None:
+            return cls(
+                **settings,
+                function=FunctionCoordinates(None, settings["n_components"], n_columns, ()),
+            )
+        return cls(
+            **settings, function=read_function(function, settings["n_components"], n_columns)
+        )
+
+    @property
+    def prior_is_function(self) -> bool:
+        return self.function is not None
+
+    def require_resumable(self) -> None:
+        if self.function is not None and self.function.function is None:
+            raise ValueError(
+                "A file holds no code. To resume, use gm.load(path, prior=the_function)."
+            )
+
     @property
     def coordinates(self) -> Coordinates:
         return self.function or ConjugateCoordinates(self.structure)
@@ -88,12 +118,14 @@ class HMCGibbs(Sampler):
     def can_share_cores(self) -> bool:
         return self.function is None  # the user's distributions may call LAPACK; see linalg
 
-    def make_problem(self, table: Table) -> Problem:
+    def make_problem(self, table: Table, columns: Columns | None = None) -> Problem:
         if len(self.fixed or {}) == 3:
             raise ValueError(
                 'Every parameter is fixed, so HMC has nothing to move; use method="blocked".'
             )
-        problem = super().make_problem(table)
+        if self.prior and self.prior.concentration is None:
+            raise ValueError('HMC cannot learn the concentration; method="blocked" can.')
+        problem = super().make_problem(table, columns)
         if self.function is None:
             return problem
         swappable = problem.swappable
@@ -101,24 +133,24 @@ class HMCGibbs(Sampler):
             swappable = table.unlabelled_components(self.n_components)
         return problem._replace(swappable=swappable)
 
-    def sized_for(self, n_chains: int, table: Table) -> Self:
+    def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
         return self
 
     def first_states(
-        self, keys: NDArray, parameters: Parameters, problem: Problem, placement: Placement
+        self, keys: NDArray, parameters: Parameters, problem: Problem, run: MapChains
     ) -> HMCState:
         if self.function is None:
-            return super().first_states(keys, parameters, problem, placement)
-        positions = nearest_positions(self.function, parameters, problem)
-        begin = placement.program(_begin_group, self.without_values())
-        return placement.map(begin, (keys, parameters, positions), problem)
+            return super().first_states(keys, parameters, problem, run)
+        rowless = problem._replace(data=problem.data._replace(blocks=None))
+        positions = nearest_positions(self.function, parameters, rowless)
+        return run(_begin_group, self.without_values(), (keys, parameters, positions))
 
     def first_state(
         self,
         key: random.Key,
         parameters: Parameters,
         problem: Problem,
-        position: dict | None = None,
+        position: list | None = None,
     ) -> HMCState:
         position = position or self.coordinates.origin(parameters, problem)
         hyper, order = prior_of(problem).initial, jnp.arange(self.n_components, dtype=jnp.int32)
@@ -142,7 +174,7 @@ class HMCGibbs(Sampler):
         if self.function is None:
             every = jnp.ones_like(counts)  # HMC does not redraw empty components from the prior
             hyper = self.draw_hyper(
-                self.draw_noise(key, prior, old, every), prior, hyper, old, every
+                self.draw_noise(key, prior, hyper, old, every), prior, hyper, old, every
             )
         place = Place(state.anchor, state.order, hyper)
         if problem.swappable is not None and (self.function is None or self.function.per_component):
@@ -180,7 +212,7 @@ class HMCGibbs(Sampler):
         return 2 * super().step_cost(n_rows, n_columns) + 50 * super().step_cost(0, n_columns)
 
     def _potential(
-        self, position: dict, place: Place, problem: Problem, statistics: Statistics
+        self, position: list, place: Place, problem: Problem, statistics: Statistics
     ) -> Array:
         parameters, log_prior = self.coordinates.evaluate(position, place, problem)
         return -log_prior - complete_log_likelihood(self.structure, parameters, statistics)
@@ -188,7 +220,7 @@ class HMCGibbs(Sampler):
     def _swap(
         self,
         key: random.Key,
-        position: dict,
+        position: list,
         place: Place,
         problem: Problem,
         statistics: Statistics,
@@ -221,7 +253,7 @@ class HMCGibbs(Sampler):
 
 
 def _begin_group(
-    kernel: HMCGibbs, chains: tuple[Array, Parameters, dict], problem: Problem
+    kernel: HMCGibbs, chains: tuple[Array, Parameters, list], problem: Problem
 ) -> HMCState:
     keys, parameters, positions = chains
     return jax.vmap(kernel.first_state, (0, 0, None, 0))(keys, parameters, problem, positions)

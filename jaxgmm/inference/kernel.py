@@ -1,7 +1,7 @@
 """What every algorithm shares: its options, its input, and its `init` and `step`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgmm.inference.placement import Placement
 from jaxgmm.inference.seeding import seed_parameters
 from jaxgmm.model import precision
+from jaxgmm.model.columns import Columns, describe_columns
 from jaxgmm.model.covariance import STRUCTURES, Structure
-from jaxgmm.model.columns import describe_columns
 from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.prior import Prior, standard_prior
@@ -25,7 +24,11 @@ from jaxgmm.model.tiling import choose_tile
 from jaxgmm.model.validation import as_choice, as_count
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import is_traced, take
+from jaxgmm.numerics.lanes import any_in_batch
 from jaxgmm.shapes import Array, Bool, Float, NDArray, PyTree
+
+MapChains = Callable[[Callable[..., PyTree], Hashable, PyTree], PyTree]
+"""Runs ``function(static, per_chain, problem)`` on the devices, group by group."""
 
 
 class Info(NamedTuple):
@@ -53,6 +56,7 @@ class Kernel(ABC):
 
     shares_first_state: ClassVar[bool] = True
     """Whether first states differ only by their parameters, so that nothing needs compiling."""
+    can_share_rows: ClassVar[bool] = True
     default_dtype: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
@@ -93,7 +97,9 @@ class Kernel(ABC):
         problem = jax.tree.map(jnp.asarray, self.prepare(data))
         words = random.key_words(key)
         if start is None:
-            parameters = seed_parameters(self.structure, self.n_components, words, problem, 0)
+            parameters = seed_parameters(
+                self.structure, self.n_components, problem, words, 0, self.n_components
+            )
         else:
             parameters = jax.tree.map(jnp.asarray, self.read_start(start, problem))
         return self.first_state(words, parameters, problem)
@@ -108,7 +114,7 @@ class Kernel(ABC):
             precision.rounding_error(self.structure, precision.SINGLE, problem, state.parameters),
         )
         return lax.cond(
-            _any_in_batch(error > precision.TOLERANCE),
+            any_in_batch(error > precision.TOLERANCE),
             lambda: self.advance(words, state, problem, precision.CENTRED),
             lambda: quick,
         )
@@ -137,17 +143,16 @@ class Kernel(ABC):
         """NumPy zeros shaped as `record`, which sizes a run before anything is traced."""
 
     def empty_parameters(self, problem: Problem) -> Parameters:
-        means = np.zeros((self.n_components, len(problem.columns.variance)))
+        means = np.zeros((self.n_components, problem.columns.variance.shape[-1]))
         whitener = self.structure.pool(self.structure.from_diagonal(means))
         return Parameters(means[:, 0], means, whitener)
 
     def first_states(
-        self, keys: NDArray, parameters: Parameters, problem: Problem, placement: Placement
+        self, keys: NDArray, parameters: Parameters, problem: Problem, run: MapChains
     ) -> PyTree:
-        """`first_state` for many chains."""
-        if not self.shares_first_state:
-            begin = placement.program(_first_states, self.without_values())
-            return placement.map(begin, (keys, parameters), problem)
+        """`first_state` for many chains, given the problem as it is on the host."""
+        if not self.shares_first_state or problem.stacked is not None:
+            return run(_first_states, self.without_values(), (keys, parameters))
         shared = jax.device_get(self.first_state(keys[0], take(parameters, 0), problem))
         stacked = jax.tree.map(lambda leaf: np.repeat(leaf[None], len(keys), axis=0), shared)
         return stacked._replace(parameters=parameters)
@@ -161,19 +166,32 @@ class Kernel(ABC):
     def finished(self, state: PyTree) -> Bool[Array, ""]:
         return jnp.array(False)
 
+    def n_parameters(self, n_columns: int) -> int:
+        sizes = {
+            "weights": self.n_components - 1,
+            "means": self.n_components * n_columns,
+            "covariances": self.structure.n_parameters(self.n_components, n_columns),
+        }
+        return sum(size for part, size in sizes.items() if part not in (self.fixed or {}))
+
+    @property
+    def has_own_scale(self) -> bool:
+        """Whether something other than the rows keeps variances above zero."""
+        return self.prior is not None and self.prior.scale is not None
+
     def complete_prior(self) -> Prior | None:
         return self.prior or Prior()
 
     def training_rows(self, table: Table) -> Table:
         return table.informative()
 
-    def make_problem(self, table: Table) -> Problem:
+    def make_problem(self, table: Table, columns: Columns | None = None) -> Problem:
         """A problem that still lacks its rows."""
         x, structure = table.values, self.structure
         fixed = read_parts(self.fixed or {}, "fixed", structure, self.n_components, x.shape[1])
         prior = self.complete_prior()
-        columns = describe_columns(structure, table)
-        if not is_traced(x) and "covariances" not in fixed and (not prior or prior.scale is None):
+        columns = columns or describe_columns(structure, table)
+        if not is_traced(x) and "covariances" not in fixed and not self.has_own_scale:
             require_spread(table, structure, columns)
         return Problem(
             columns,
@@ -202,15 +220,4 @@ class Kernel(ABC):
 
 
 def _first_states(kernel: Kernel, chains: tuple[Array, Parameters], problem: Problem) -> PyTree:
-    return jax.vmap(kernel.first_state, (0, 0, None))(*chains, problem)
-
-
-@jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """Under `vmap`, one flag for the whole batch, so that `cond` still runs only one branch."""
-    return flag
-
-
-@_any_in_batch.def_vmap
-def _any_in_batch_rule(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
-    return _any_in_batch(flag.any()), False
+    return jax.vmap(kernel.first_state, (0, 0, problem.chain_axis))(*chains, problem)

@@ -49,7 +49,8 @@ class Site(NamedTuple):
 class FunctionCoordinates:
     """NumPyro's own unconstrained coordinates, in the user's units."""
 
-    function: Callable[[], tuple[Any, Any, Any]]
+    function: Any
+    """None for a run that was loaded without it."""
     n_components: int
     n_columns: int
     sites: tuple[Site, ...]
@@ -57,26 +58,24 @@ class FunctionCoordinates:
     """What a swap permutes: one site along its first axis, or K sites among themselves."""
     exchangeable: bool = False
 
-    def origin(self, anchor: Parameters, problem: Problem) -> dict[str, Array]:
-        return {site.name: np.zeros(site.free_shape) for site in self.sites}
+    def origin(self, anchor: Parameters, problem: Problem) -> list[Array]:
+        return [np.zeros(site.free_shape) for site in self.sites]
 
     def evaluate(
-        self, position: dict[str, Array], place: Place, problem: Problem
+        self, position: list[Array], place: Place, problem: Problem
     ) -> tuple[Parameters, Array]:
         values, density = self.user_values(position, place.order)
         parameters = standard_parameters(_FULL, problem.columns.units, *values)
         return parameters.replace_fixed(problem.fixed), density
 
-    def user_values(
-        self, position: dict[str, Array], order: Int[Array, " K"]
-    ) -> tuple[tuple, Array]:
+    def user_values(self, position: list[Array], order: Int[Array, " K"]) -> tuple[tuple, Array]:
         """Weights, means and covariances, and the log density of the position."""
         values, log_jacobians, returned = {}, [], []
 
         def constrain(site: dict) -> Array | None:
             if not _is_latent(site):
                 return None
-            transform, free = biject_to(site["fn"].support), position[site["name"]]
+            transform, free = biject_to(site["fn"].support), position[len(values)]
             values[site["name"]] = value = transform(free)
             log_jacobians.append(transform.log_abs_det_jacobian(free, value).sum())
             return value
@@ -119,7 +118,7 @@ def read_function(function: Callable, n_components: int, n_columns: int) -> Func
     rng, same = np.random.default_rng(0), np.arange(n_components)
     # A rotation and one transposition generate every permutation.
     orders = np.array([same, np.roll(same, 1), np.r_[same[1::-1], same[2:]]])
-    position = {site.name: rng.uniform(-1, 1, site.free_shape) for site in plain.sites}
+    position = [rng.uniform(-1, 1, site.free_shape) for site in plain.sites]
     for plan in _plans(plain):
         candidate = replace(plain, per_component=plan)
         values, densities = jax.device_get(program(_probe, candidate)(position, orders))
@@ -130,7 +129,7 @@ def read_function(function: Callable, n_components: int, n_columns: int) -> Func
     return plain
 
 
-def _probe(coordinates: FunctionCoordinates, position: dict, orders: Int[Array, "3 K"]) -> tuple:
+def _probe(coordinates: FunctionCoordinates, position: list, orders: Int[Array, "3 K"]) -> tuple:
     return jax.vmap(partial(coordinates.user_values, position))(orders)
 
 
@@ -181,19 +180,19 @@ def _plans(coordinates: FunctionCoordinates) -> list[tuple[tuple[str, ...], ...]
 
 def nearest_positions(
     coordinates: FunctionCoordinates, starts: Parameters, problem: Problem
-) -> dict[str, Float[NDArray, "C ..."]]:
+) -> list[Float[NDArray, "C ..."]]:
     """For each chain, the position whose mixture is closest to its start."""
     origin = coordinates.origin(starts, problem)
-    sizes = np.cumsum([value.size for value in origin.values()])
+    sizes = np.cumsum([value.size for value in origin])
     mismatch = program(_mismatch, coordinates)
 
-    def unflatten(flat: NDArray) -> dict[str, NDArray]:
+    def unflatten(flat: NDArray) -> list[NDArray]:
         parts = np.split(flat.reshape(-1, sizes[-1]), sizes[:-1], axis=1)
-        return {n: p.reshape(len(p), *origin[n].shape) for n, p in zip(origin, parts, strict=True)}
+        return [p.reshape(len(p), *o.shape) for o, p in zip(origin, parts, strict=True)]
 
     def objective(flat: NDArray) -> tuple[float, NDArray]:
         value, slopes = jax.device_get(mismatch(unflatten(flat), starts, problem))
-        slope = np.hstack([slopes[name].reshape(len(starts.means), -1) for name in origin]).ravel()
+        slope = np.hstack([slope.reshape(len(starts.means), -1) for slope in slopes]).ravel()
         sound = np.isfinite(value) and np.isfinite(slope).all()
         return (value, slope) if sound else (1e100, np.zeros_like(slope))
 
@@ -205,9 +204,9 @@ def nearest_positions(
 
 
 def _mismatch(
-    coordinates: FunctionCoordinates, positions: dict, starts: Parameters, problem: Problem
-) -> tuple[Array, dict]:
-    def cross_entropy(position: dict, start: Parameters) -> Array:
+    coordinates: FunctionCoordinates, positions: list, starts: Parameters, problem: Problem
+) -> tuple[Array, list]:
+    def cross_entropy(position: list, start: Parameters) -> Array:
         place = Place(start, np.arange(coordinates.n_components), None)
         parameters, log_prior = coordinates.evaluate(position, place, problem)
         shares = jnp.maximum(jnp.exp(start.log_weights), 0.1 / problem.data.total_weight)

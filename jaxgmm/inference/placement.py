@@ -1,26 +1,61 @@
 """Where chains run: in equal groups, each one call of the same compiled program."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as Spec
 
 from jaxgmm.model.covariance import Structure
+from jaxgmm.model.data import Spread, pad_blocks
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile, cpu_count
-from jaxgmm.numerics.arrays import concatenate, take
-from jaxgmm.numerics.programs import Program, in_threads, program
+from jaxgmm.numerics.arrays import ceil_div
+from jaxgmm.numerics.programs import Program, device_memory_errors, program
 from jaxgmm.shapes import PyTree
+
+CHAINS, ROWS = "chains", "rows"
+_FEWEST_CHAINS_EACH = 4
+_FEWEST_ROWS_EACH = 2**14
+
+
+class Algorithm(Protocol):
+    @property
+    def n_components(self) -> int: ...
+    @property
+    def structure(self) -> Structure: ...
+    @property
+    def can_share_cores(self) -> bool: ...
+    @property
+    def can_share_rows(self) -> bool: ...
 
 
 @dataclass(frozen=True)
 class Placement:
-    device: jax.Device
+    devices: tuple[jax.Device, ...]
+    axis: str | None
+    """What is spread over several devices: `CHAINS` or `ROWS`."""
     n_workers: int
     group_size: int
     block_size: int
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (self.axis,))
+
+    @property
+    def local_devices(self) -> tuple[jax.Device, ...]:
+        return tuple(d for d in self.devices if d.process_index == jax.process_index())
 
     def groups(self, n_chains: int) -> list[np.ndarray]:
         """Chain numbers of each group. The last chain is repeated to fill the last group."""
@@ -28,31 +63,146 @@ class Placement:
         return [np.minimum(np.arange(s, s + self.group_size), n_chains - 1) for s in starts]
 
     def load(self, problem: Problem, table: Table) -> Problem:
-        with jax.enable_x64(True):
-            return jax.device_put(problem.with_rows(table, self.block_size), self.device)
+        """Lay the rows out, and move the problem to the devices."""
+        if self.axis == ROWS:
+            return self._load_spread(problem, table)
+        return self.put(problem.with_rows(table, self.block_size))
 
-    def program(self, function: Callable[..., PyTree], *static: Hashable) -> Program:
-        return program(function, *static, threaded=self.n_workers > 1)
+    def put(self, tree: PyTree, *spec: str) -> PyTree:
+        """Copy host arrays to the devices: each whole, or as this process's part of a sharded one."""
+        with jax.enable_x64(True), device_memory_errors():
+            if self.axis is None:
+                return jax.device_put(tree, self.devices[0])
+            build = partial(
+                jax.make_array_from_process_local_data, NamedSharding(self.mesh, Spec(*spec))
+            )
+            return jax.tree.map(lambda leaf: build(np.asarray(leaf)), tree)
 
-    def map(self, compiled: Program, per_chain: PyTree, problem: Problem) -> PyTree:
-        """Call ``compiled(per_chain, problem)`` group by group, and join the results."""
-        n_chains = len(jax.tree.leaves(per_chain)[0])
+    def put_chains(self, tree: PyTree) -> PyTree:
+        if self.axis is None:
+            return tree  # the call itself copies them, and faster
+        return self.put(tree, CHAINS) if self.axis == CHAINS else self.put(tree)
 
-        def work(group: np.ndarray) -> PyTree:
-            return jax.device_get(compiled(take(per_chain, group), problem))
+    def program(
+        self, function: Callable[..., PyTree], *static: Hashable, outputs: Callable | None = None
+    ) -> Program:
+        """Compile ``function(*static, per_chain, problem, *shared)``.
 
-        results = in_threads(work, self.groups(n_chains), self.n_workers)
-        return take(concatenate(results), slice(n_chains))
+        `outputs` maps the chains' axis name to the result's sharding; by default chains lead.
+        """
+        if self.axis is None:
+            return program(function, *static, threaded=self.n_workers > 1)
+        return program(_sharded, self.mesh, function, static, outputs)
+
+    def _load_spread(self, problem: Problem, table: Table) -> Problem:
+        """Each process gives its own rows; all devices get equally many blocks."""
+        data = problem.with_rows(table, self.block_size, spread=True).data
+        n_local = len(self.local_devices)
+        own = [
+            data.total_weight,
+            len(table.values),
+            data.log_volume,
+            ceil_div(len(data.blocks.rows), n_local),
+        ]
+        everyone = self.gather(np.array(own, float))
+        weight, n_rows, log_volume, _ = everyone.sum(0)
+        each = int(everyone[:, 3].max())
+        blocks = pad_blocks(
+            data.blocks, each * n_local, each * self.devices.index(self.local_devices[0])
+        )
+        totals = data._replace(
+            blocks=None, total_weight=weight, rows_per_weight=n_rows / weight, log_volume=log_volume
+        )
+        problem = self.put(problem._replace(data=totals))
+        return problem._replace(
+            data=problem.data._replace(blocks=self.put(blocks, ROWS), spread=Spread(ROWS))
+        )
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        return gather_from_hosts(array) if spans_hosts(self.devices) else array[None]
+
+
+def spans_hosts(devices: Sequence[jax.Device] | None) -> bool:
+    return devices is not None and len({device.process_index for device in devices}) > 1
+
+
+def gather_from_hosts(tree: PyTree) -> PyTree:
+    """Every process's arrays, stacked, at full precision."""
+    with jax.enable_x64(True):
+        return multihost_utils.process_allgather(tree)
+
+
+def _sharded(
+    mesh: Mesh,
+    function: Callable,
+    static: tuple,
+    outputs: Callable | None,
+    per_chain: PyTree,
+    problem: Problem,
+    *shared: PyTree,
+) -> PyTree:
+    (axis,) = mesh.axis_names
+    chains = CHAINS if axis == CHAINS else None
+    specs = jax.tree.map(lambda _: Spec(), problem)
+    if axis == ROWS:
+        specs = specs._replace(data=specs.data._replace(blocks=Spec(ROWS)))
+    return jax.shard_map(
+        partial(function, *static),
+        mesh=mesh,
+        in_specs=(Spec(chains), specs, *[Spec()] * len(shared)),
+        out_specs=outputs(chains) if outputs else Spec(chains),
+        # The loops' carries do not declare how they vary; tests compare with one device instead.
+        check_vma=False,
+    )(per_chain, problem, *shared)
+
+
+def read_devices(devices: Any) -> tuple[jax.Device, ...] | None:
+    """A device, a sequence of them, a count, or a platform's name."""
+    if devices is None:
+        return None
+    if isinstance(devices, str):
+        try:
+            devices = jax.devices(devices)
+        except RuntimeError as error:
+            raise ValueError(f"devices={devices!r} is not available: {error}") from None
+    elif isinstance(devices, int | np.integer):
+        if not 1 <= devices <= jax.device_count():
+            raise ValueError(f"devices={devices}, but JAX sees {jax.device_count()}.")
+        devices = jax.devices()[:devices]
+    devices = tuple(devices) if isinstance(devices, Sequence | np.ndarray) else (devices,)
+    if not devices or not all(isinstance(device, jax.Device) for device in devices):
+        raise TypeError("devices must be JAX devices, a count, or a platform such as 'gpu'.")
+    if len(set(devices)) < len(devices) or len({device.platform for device in devices}) > 1:
+        raise ValueError("devices must all be different, and of one platform.")
+    if spans_hosts(devices) and set(devices) != set(jax.devices(devices[0].platform)):
+        raise ValueError("Across hosts, every process must pass devices=jax.devices().")
+    return tuple(sorted(devices, key=lambda device: (device.process_index, device.id)))
 
 
 def place(
-    structure: Structure,
-    n_components: int,
+    algorithm: Algorithm,
     shape: tuple[int, ...],
     n_chains: int,
-    share_cores: bool = True,
+    devices: tuple[jax.Device, ...] | None = None,
 ) -> Placement:
-    device = jax.config.jax_default_device or jax.local_devices()[0]
-    n_workers = min(cpu_count(), n_chains) if device.platform == "cpu" and share_cores else 1
-    tile = choose_tile(structure, n_components, shape, n_chains, n_workers, device.platform)
-    return Placement(device, n_workers, *tile)
+    """Spread rows if chains are few and rows many, or if each host has its own; else chains."""
+    if devices is None:
+        default = jax.config.jax_default_device
+        devices = (
+            default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],
+        )
+    count, platform = len(devices), devices[0].platform
+    tile = partial(choose_tile, algorithm.structure, algorithm.n_components, platform=platform)
+    if count == 1:
+        n_workers = (
+            min(cpu_count(), n_chains) if platform == "cpu" and algorithm.can_share_cores else 1
+        )
+        return Placement(devices, None, n_workers, *tile(shape, n_chains, n_workers))
+    n_rows = shape[0]
+    if spans_hosts(devices):
+        n_rows = int(gather_from_hosts(np.int64(n_rows)).sum())
+    few_chains = n_chains < _FEWEST_CHAINS_EACH * count and n_rows >= _FEWEST_ROWS_EACH * count
+    if spans_hosts(devices) or (few_chains and algorithm.can_share_rows):
+        return Placement(devices, ROWS, 1, *tile((ceil_div(n_rows, count), shape[1]), n_chains))
+    group_size, block_size = tile(shape, ceil_div(n_chains, count))
+    return Placement(devices, CHAINS, 1, group_size * count, block_size)

@@ -5,22 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.inference import starts
 from jaxgmm.inference.driver import Driver
-from jaxgmm.inference.em import EM, EMState, Status
-from jaxgmm.inference.placement import place
-from jaxgmm.inference.seeding import N_STYLES
+from jaxgmm.inference.em import EMState
+from jaxgmm.inference.search import Found, Search, draw_seeds, run_em
+from jaxgmm.inference.seeding import N_STYLES, SEEDINGS
+from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import ladder_for
-from jaxgmm.model.prior import Prior, standard_prior
-from jaxgmm.model.problem import Problem
-from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import concatenate, take
 from jaxgmm.shapes import Float, Int, NDArray
 
-_FINALISTS = 4
 MOST_RESTARTS = 128
+_FINALISTS = 4
 
 
 class Optimum(NamedTuple):
@@ -29,108 +25,128 @@ class Optimum(NamedTuple):
     n_restarts: int
 
 
+def list_optima(
+    states: EMState,
+    histories: Float[NDArray, "C steps"],
+    total_weight: float,
+    votes: Int[NDArray, " C"] | None = None,
+) -> list[Optimum]:
+    """The distinct sound optima among some runs, best first."""
+    leaders, votes = Found.of(states).distinct(1e-5 * total_weight, votes)
+    return [
+        Optimum(take(states, i), histories[i][: states.n_iter[i] + 1].copy(), int(count))
+        for i, count in zip(leaders, votes, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Restarts:
-    em: EM
-    problem: Problem
-    """Everything but the rows, which are laid out once the number of runs is known."""
-    table: Table
+    task: Task
     max_iter: int
     tol: float
-    dtype: str | None
     progress: bool | None
+    width: int | None = None
+    """Runs in a batch on all rows, where that too should always be the same."""
 
     def from_start(self, start: Parameters) -> list[Optimum]:
-        return self._climb(self._driver(1), take(start, None))
+        return self._climb(self._driver(self.width or 1), take(start, None))
 
-    def from_seeds(self, key: random.Key, n_init: int | None) -> list[Optimum]:
-        """The distinct sound optima, best first."""
-        em, columns = self.em, self.problem.columns
-        pool_key, seed_key = random.subkeys(key, 2)
-        pool = starts.make_pool(em, self.table, columns.units, pool_key)
-        if n_init is None:
-            affordable = np.clip(starts.affordable_searches(em, pool), N_STYLES, MOST_RESTARTS)
-            n_init = 1 if em.n_components == 1 else int(affordable) // N_STYLES * N_STYLES
-        styles = np.arange(n_init) % N_STYLES
-        if pool is self.table:
-            driver = self._driver(n_init)
-            return self._climb(driver, starts.draw_seeds(driver, seed_key, styles))
-        prior = self.problem.prior or standard_prior(
-            Prior(), em.structure, em.n_components, columns, em.fixed or {}
-        )
-        found = starts.search(em, self.problem._replace(prior=prior), pool, seed_key, styles)
+    def from_seeds(
+        self, key: random.Key, n_init: int | None, cycle: tuple[int, ...] = SEEDINGS["varied"]
+    ) -> list[Optimum]:
+        """With `n_init` unset, the best restarts are also improved by splits and merges."""
+        pool_key, seed_key, improve_key = random.subkeys(key, 3)
+        search = self.task.search(pool_key)
+        affordable = int(np.clip(search.affordable, N_STYLES, MOST_RESTARTS)) // N_STYLES * N_STYLES
+        is_easy = self.task.kernel.n_components == 1
+        styles = np.resize(cycle, n_init or (1 if is_easy else affordable))
+        improves = n_init is None and self.tol > 0
+        if search.is_whole:
+            driver = self._driver(len(styles))
+            optima = self._climb(driver, draw_seeds(driver, seed_key, styles, self.task.n_alive))
+            return (
+                self._improve(search, driver, optima, improve_key)
+                if improves and optima
+                else optima
+            )
+        found = search.from_seeds(seed_key, styles)
         if self.tol == 0:  # a set number of steps, from every start
-            return self._climb(self._driver(n_init), found.parameters)
-        leaders, votes = _distinct(found, len(pool.values), slack=30)
-        # On the sample, the difference between two optima is only good to about sqrt(rows).
-        close = found.objective[leaders] >= found.objective.max() - len(pool.values) ** 0.5
-        width = min(int(close.sum()), _FINALISTS)
-        driver = self._driver(width)
-        for first in range(0, len(leaders), width):
-            batch = slice(first, first + width)
-            if optima := self._climb(driver, take(found.parameters, leaders[batch]), votes[batch]):
+            return self._climb(self._driver(len(styles)), search.to_target(found.parameters))
+        votes = np.ones(len(styles), int)
+        if improves:
+            met, _ = search.improve(found, improve_key)
+            found, votes = concatenate([found, met]), np.r_[votes, np.zeros(len(met.scores), int)]
+        return self._finish(search, found, votes)
+
+    def _improve(
+        self, search: Search, driver: Driver, optima: list[Optimum], key: random.Key
+    ) -> list[Optimum]:
+        states = concatenate([take(optimum.state, None) for optimum in optima])
+        votes = [optimum.n_restarts for optimum in optima]
+        if search.agree(np.repeat(states.objective, votes)):
+            return optima
+        # Scored afresh, as the search's own prior puts its scores on another scale.
+        met, _ = search.improve(
+            search.climb(take(states.parameters, slice(driver.placement.group_size))),
+            key,
+            force=True,
+        )
+        leaders, _ = met.distinct(search.resolution, most=_FINALISTS)
+        more = (
+            self._climb(driver, take(met.parameters, leaders), np.zeros(len(leaders), int))
+            if len(leaders)
+            else []
+        )
+        optima = optima + more
+        states = concatenate([take(optimum.state, None) for optimum in optima])
+        histories, votes = [o.history for o in optima], np.array([o.n_restarts for o in optima])
+        return list_optima(states, histories, self.task.total_weight, votes)
+
+    def _finish(self, search: Search, found: Found, votes: Int[NDArray, " C"]) -> list[Optimum]:
+        """Continue the best distinct results on all rows; if those all collapse, the next best."""
+        leaders, votes = found.distinct(search.resolution, votes)
+        n_close = np.clip(
+            (found.scores[leaders] >= found.scores.max() - search.margin).sum(), 1, _FINALISTS
+        )
+        driver = self._driver(self.width or int(n_close))
+        for first in range(0, min(len(leaders), 4 * _FINALISTS), n_close):
+            batch = slice(first, first + n_close)
+            starts = search.to_target(take(found.parameters, leaders[batch]))
+            if optima := self._climb(driver, starts, votes[batch]):
                 return optima
         return []
 
-    def explain_failure(self) -> str:
-        """Why no run ended at a sound optimum."""
-        x = self.table.values[:: len(self.table.values) // 100_000 + 1]
-        x = np.where(np.isnan(x), self.problem.columns.units.centre, x)
-        n_distinct, n_components = len(np.unique(x, axis=0)), self.em.n_components
-        standard = self.problem.columns.units.standardise(x)
-        strengths = np.linalg.svd(standard - standard.mean(0), compute_uv=False)
-        if n_distinct <= n_components:
-            cause = f"x has only {n_distinct} distinct rows for {n_components} components"
-        elif self.em.structure.width(x.shape[1]) > 1 and strengths[-1] < 1e-5 * strengths[0]:
-            cause = "some columns of x are copies or linear combinations of others, or nearly so"
-        else:
-            cause = "a component collapsed onto repeated values, an outlier, or too few rows"
-        remedies = ["fewer components or columns", "prior=gm.Prior() for a MAP estimate"]
-        if self.em.prior:
-            remedies[1] = "a prior with a larger scale"
-        if self.dtype == "float32":
-            remedies.append("the default dtype, as float32 may be too coarse")
-        return (
-            f"Every EM run ended in a singular covariance: {cause}. Try {', or '.join(remedies)}."
-        )
-
     def _driver(self, n_runs: int) -> Driver:
-        placement = place(self.em.structure, self.em.n_components, self.table.values.shape, n_runs)
-        rows_per_step = n_runs * len(self.table.values)
         # Among many restarts some collapse, which float32 cannot tell from its own rounding; nor
         # can it resolve a very fine tolerance.
-        exacting = self.tol > 0 and (rows_per_step < 2**19 or self.tol < 1e-9)
-        ladder = ladder_for(self.dtype or ("float64" if exacting else None), rows_per_step)
-        return Driver(self.em, placement.load(self.problem, self.table), placement, ladder)
+        exacting = self.tol > 0 and (n_runs * self.task.n_rows < 2**17 or self.tol < 1e-9)
+        return self.task.driver(n_runs, "float64" if exacting else None)
 
     def _climb(
-        self, driver: Driver, parameters: Parameters, votes: Int[NDArray, " C"] | None = None
+        self, driver: Driver, starts: Parameters, votes: Int[NDArray, " C"] | None = None
     ) -> list[Optimum]:
-        outcome = starts.run_em(driver, parameters, self.max_iter, self.tol, self.progress)
-        states = outcome.checkpoint.states
-        leaders, votes = _distinct(states, self.table.total_weight, slack=1, votes=votes)
-        return [
-            Optimum(take(states, i), outcome.records[i, : states.n_iter[i] + 1].copy(), int(count))
-            for i, count in zip(leaders, votes, strict=True)
-        ]
+        outcome = run_em(driver, starts, self.max_iter, self.tol, self.progress)
+        return list_optima(
+            outcome.checkpoint.states, outcome.records, self.task.total_weight, votes
+        )
 
 
-def _distinct(
-    states: EMState, n_rows: float, slack: float, votes: Int[NDArray, " C"] | None = None
-) -> tuple[Int[NDArray, " optima"], Int[NDArray, " optima"]]:
-    """The best run at each optimum, best first, and how many runs reached it."""
-    sound = np.flatnonzero((states.status <= Status.OUT_OF_STEPS) & np.isfinite(states.objective))
-    order = sound[np.argsort(-states.objective[sound], kind="stable")]
-    weights = np.sort(np.exp(states.parameters.log_weights), axis=1)
-    votes = np.ones(len(weights), int) if votes is None else votes
-    leaders: list[int] = []
-    totals: list[int] = []
-    for run in order:
-        same = states.objective[leaders] - states.objective[run] < 1e-5 * slack * n_rows
-        same &= abs(weights[leaders] - weights[run]).max(1, initial=0) < 0.01 * slack**0.5
-        if same.any():
-            totals[same.argmax()] += votes[run]
-        else:
-            leaders.append(run)
-            totals.append(votes[run])
-    return np.array(leaders, int), np.array(totals, int)
+def explain_failure(task: Task) -> str:
+    """Why no run ended at a sound optimum."""
+    x, units, em = task.overview.values, task.problem.columns.units, task.kernel
+    standard = np.nan_to_num(units.standardise(x[:: len(x) // 100_000 + 1]))
+    n_distinct = len(np.unique(standard, axis=0))
+    strengths = np.linalg.svd(standard - standard.mean(0), compute_uv=False)
+    if n_distinct <= task.n_alive:
+        cause = f"x has only {n_distinct} distinct rows for {task.n_alive} components"
+    elif em.structure.width(x.shape[1]) > 1 and strengths[-1] < 1e-5 * strengths[0]:
+        cause = "some columns of x are copies or linear combinations of others, or nearly so"
+    else:
+        cause = "a component collapsed onto repeated values, an outlier, or too few rows"
+    remedies = ["fewer components or columns"]
+    remedies.append(
+        "a prior with a larger scale" if em.prior else "prior=gm.Prior() for a MAP estimate"
+    )
+    if task.dtype == "float32":
+        remedies.append("the default dtype, as float32 may be too coarse")
+    return f"Every EM run ended in a singular covariance: {cause}. Try {', or '.join(remedies)}."

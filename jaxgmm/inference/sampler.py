@@ -1,9 +1,8 @@
 """What the Gibbs samplers share: the draw of the parameters given the labels, and what is kept."""
 
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -16,9 +15,7 @@ from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.student import Students
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
-from jaxgmm.numerics.memory import require_memory
 from jaxgmm.shapes import Array, Bool, Float, Int, PyTree
-
 
 _MOST_REPEATS = 8
 
@@ -36,7 +33,7 @@ class Draw(NamedTuple):
 
     parameters: Parameters
     log_likelihood: Float[Array, "..."]
-    n_occupied: Int[Array, "..."]
+    occupied: Bool[Array, "... K"]
     students: Students | None = None
     transition: Transition | None = None
 
@@ -54,41 +51,58 @@ class Noise(NamedTuple):
 class Sampler(Kernel):
     keep_students: bool = field(default=False, kw_only=True, repr=False)
 
+    method: ClassVar[str]
+    state_type: ClassVar[type]
+    can_jump: ClassVar[bool] = True
+
+    @classmethod
+    def create(
+        cls, n_components: int, table: Table, n_warmup: int, moves: dict[str, Any], **options: Any
+    ) -> Self:
+        """From the options of `sample`; `moves` holds those that only HMC takes."""
+        if moves:
+            raise ValueError(f'{next(iter(moves))} applies only to method="hmc".')
+        return cls(n_components, **options)
+
+    @classmethod
+    def restore(
+        cls, settings: dict[str, Any], had_function: bool, function: Any, n_columns: int
+    ) -> Self:
+        return cls(**settings)
+
+    def settings(self) -> dict[str, Any]:
+        """The options that a `Problem` does not carry, as JSON values."""
+        names = [f.name for f in fields(self) if f.name not in ("prior", "fixed", "function")]
+        return {name: getattr(self, name) for name in names}
+
+    def require_resumable(self) -> None:
+        """Raise if something that the run needs was lost in saving it."""
+
+    @property
+    def prior_is_function(self) -> bool:
+        return False
+
     def training_rows(self, table: Table) -> Table:
         table = table.informative()
-        if (weights := table.weights) is None:
+        if table.weights is None:
             return table
-        if (fractional := weights % 1 > 0).any():
-            raise ValueError(
-                "For sampling, sample_weight counts repeats of a row and must be whole, but one is "
-                f"{weights[fractional][0]:g}. gm.fit takes any weights."
-            )
         # Splitting a count costs more than a few labels, and each repeat has its own missing cells.
-        written_out = table.missing.any(1) | (table.total_weight <= _MOST_REPEATS * len(weights))
-        repeats = np.where(written_out, weights, 1)
-        require_memory(
-            40 * repeats.sum() * table.values.shape[1],
-            "Repeating the rows that have gaps",
-            "Use gm.fit.",
-        )
-        table = replace(table, weights=weights / repeats)
-        return table.take(np.repeat(np.arange(len(weights)), repeats.astype(int))).informative()
+        is_light = table.total_weight <= _MOST_REPEATS * len(table.values)
+        return table.written_out(table.missing.any(1) | is_light)
 
-    def sized_for(self, n_chains: int, table: Table) -> Self:
+    def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
         """Keep the lower-variance Student-t predictive where it helps most, and costs little."""
-        n_rows, n_columns = table.values.shape
         small = n_chains * n_rows <= 2**14 and n_columns <= 8
         return replace(self, keep_students=small and "covariances" not in (self.fixed or {}))
 
     def record(self, state: PyTree, info: Info) -> Draw:
-        n_occupied = (info.counts > 0).sum(dtype=jnp.int32)
-        return Draw(info.parameters, info.log_likelihood, n_occupied, info.students)
+        return Draw(info.parameters, info.log_likelihood, info.counts > 0, info.students)
 
     def empty_record(self, problem: Problem) -> Draw:
         blank = self.empty_parameters(problem)
         students = Students(blank, blank.log_weights, np.zeros(len(blank.whitener)))
         return Draw(
-            blank, np.zeros(()), np.zeros((), np.int32), students if self.keep_students else None
+            blank, np.zeros(()), blank.log_weights > 0, students if self.keep_students else None
         )
 
     def students(self, problem: Problem, learned: Hyper, statistics: Statistics) -> Students:
@@ -98,12 +112,17 @@ class Sampler(Kernel):
         return student.predictive(self.structure, conditional, problem.fixed)
 
     def draw_noise(
-        self, key: random.Key, prior: StandardPrior, like: Parameters, counts: Float[Array, " K"]
+        self,
+        key: random.Key,
+        prior: StandardPrior,
+        learned: Hyper,
+        like: Parameters,
+        counts: Float[Array, " K"],
     ) -> Noise:
         """All at once, because each call to the generator costs a loop and its compilation."""
         shapes, split = ravel_pytree(
             (
-                conjugate.gamma_shapes(self.structure, prior, counts),
+                conjugate.gamma_shapes(self.structure, prior, learned, counts),
                 hyper.gamma_shapes(self.structure, prior, counts > 0),
             )
         )

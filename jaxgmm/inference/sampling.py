@@ -1,18 +1,20 @@
 """A whole sampling run: from the rows to the kept draws, and onwards from there."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxgmm.inference import starts
 from jaxgmm.inference.driver import Checkpoint, Driver, Schedule
-from jaxgmm.inference.placement import place
+from jaxgmm.inference.em import EM, EMState
 from jaxgmm.inference.sampler import Draw, Sampler
+from jaxgmm.inference.search import map_problem, run_em
+from jaxgmm.inference.starts import MOST_MODES, Ancestry, Starts, find_starts
+from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import ladder_for
-from jaxgmm.model.problem import Problem
+from jaxgmm.model.problem import Modes
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
@@ -24,40 +26,43 @@ class Trace(NamedTuple):
     draws: Draw
     """Leaves are `[chain, draw, ...]`."""
     checkpoint: Checkpoint
+    ancestry: Ancestry | None = None
+    modes: Modes | None = None
 
 
 @dataclass(frozen=True)
 class Job:
-    kernel: Sampler
-    problem: Problem
-    """Everything but the rows."""
+    task: Task
     table: Table
     """The rows as the user gave them."""
-    rows: Table
-    """The rows that the kernel sees."""
     n_chains: int
     thin: int
-    dtype: str | None
 
     @classmethod
     def create(
-        cls, kernel: Sampler, table: Table, n_chains: int, thin: int, dtype: str | None
+        cls,
+        kernel: Sampler,
+        table: Table,
+        n_chains: int,
+        thin: int,
+        dtype: str | None = None,
+        devices: tuple[jax.Device, ...] | None = None,
     ) -> "Job":
-        # A copy, so that changing the caller's array later cannot change a resumed run.
-        table = table.take(np.arange(len(table.values)))
-        rows = kernel.training_rows(table)
-        kernel = kernel.sized_for(n_chains, rows)
-        return cls(kernel, kernel.make_problem(rows), table, rows, n_chains, thin, dtype)
+        table = table.copy()  # later changes to the caller's array must not reach a resumed run
+        task = Task.create(kernel, table, dtype, devices)
+        kernel = kernel.sized_for(n_chains, task.n_rows, table.values.shape[1])
+        return cls(replace(task, kernel=kernel), table, n_chains, thin)
 
-    def resume(self, trace: Trace, n_draws: int, progress: bool | None) -> Trace:
-        n_held, checkpoint = trace.draws.log_likelihood.shape[1], trace.checkpoint
-        # Old and new draws are held twice while they are joined.
-        record = self.kernel.empty_record(self.problem)
-        Schedule(0, 2 * (n_held + n_draws), self.thin).require_possible(
-            self.n_chains, record, _ADVICE
+    @property
+    def kernel(self) -> Sampler:
+        assert isinstance(self.task.kernel, Sampler)
+        return self.task.kernel
+
+    def require_possible(self, n_warmup: int, n_draws: int, n_copies: int = 1) -> None:
+        record = self.task.kernel.empty_record(self.task.problem)
+        Schedule(n_warmup, n_draws, self.thin).require_possible(
+            n_copies * self.n_chains, record, _ADVICE
         )
-        outcome = self._driver().run(checkpoint, Schedule(0, n_draws, self.thin), progress)
-        return Trace(concatenate([trace.draws, outcome.records], axis=1), outcome.checkpoint)
 
     def run(
         self,
@@ -67,31 +72,52 @@ class Job:
         n_draws: int,
         progress: bool | None,
     ) -> Trace:
-        schedule = Schedule(n_warmup, n_draws, self.thin)
-        schedule.require_possible(self.n_chains, self.kernel.empty_record(self.problem), _ADVICE)
-        pool_key, start_key, chain_key = random.subkeys(key, 3)
-        keys = random.subkeys(chain_key, self.n_chains)
-        driver = self._driver()
+        self.require_possible(n_warmup, n_draws)
+        start_key, chain_key = random.subkeys(self.task.agreed_key(key), 2)
+        driver = self.task.driver(self.n_chains)
         if start is None:
             with ThreadPoolExecutor(1) as background:
                 # Compiling is the larger part of a small run, and need not wait for the starts.
-                if self.kernel.shares_first_state:
-                    background.submit(driver.compile)
-                pool = starts.make_pool(
-                    self.kernel, self.rows, self.problem.columns.units, pool_key
-                )
-                parameters = starts.chain_starts(
-                    self.kernel, self.problem, pool, start_key, self.n_chains
-                )
+                background.submit(driver.compile)
+                starts = self._find_starts(start_key)
         else:
-            parameters = take(take(start, None), np.zeros(self.n_chains, int))
-        outcome = driver.run(driver.start(keys, parameters), schedule, progress)
-        return Trace(outcome.records, outcome.checkpoint)
+            starts = Starts(take(take(start, None), np.zeros(self.n_chains, int)))
+        driver = _with_modes(driver, starts.modes)
+        checkpoint = driver.start(random.subkeys(chain_key, self.n_chains), starts.parameters)
+        outcome = driver.run(checkpoint, Schedule(n_warmup, n_draws, self.thin), progress)
+        return Trace(outcome.records, outcome.checkpoint, starts.ancestry, starts.modes)
 
-    def _driver(self) -> Driver:
-        kernel, shape = self.kernel, self.rows.values.shape
-        placement = place(
-            kernel.structure, kernel.n_components, shape, self.n_chains, kernel.can_share_cores
+    def resume(self, trace: Trace, n_draws: int, progress: bool | None) -> Trace:
+        self.kernel.require_resumable()
+        if self.task.devices is None and self.task.n_rows != len(self.task.rows.values):
+            raise ValueError(
+                "This file holds only one host's rows, so the run cannot be resumed from it."
+            )
+        # Old and new draws are held twice while they are joined.
+        self.require_possible(
+            int(trace.checkpoint.step), trace.draws.log_likelihood.shape[1] + n_draws, 2
         )
-        ladder = ladder_for(self.dtype or kernel.default_dtype, self.n_chains * shape[0])
-        return Driver(kernel, placement.load(self.problem, self.rows), placement, ladder)
+        driver = _with_modes(self.task.driver(self.n_chains), trace.modes)
+        outcome = driver.run(trace.checkpoint, Schedule(0, n_draws, self.thin), progress)
+        return trace._replace(
+            draws=concatenate([trace.draws, outcome.records], axis=1), checkpoint=outcome.checkpoint
+        )
+
+    def _find_starts(self, key: random.Key) -> Starts:
+        task, (pool_key, search_key) = self.task, random.subkeys(key, 2)
+        search = task.search(pool_key)
+
+        def polish(candidates: Parameters) -> EMState:
+            if search.is_whole:
+                return search.states(candidates, tol=1e-7)
+            em = EM(task.kernel.n_components, covariance_type=task.kernel.covariance_type)
+            on_all_rows = replace(task, kernel=em, problem=map_problem(task.problem), dtype=None)
+            driver = on_all_rows.driver(min(len(candidates.means), MOST_MODES // 2))
+            return run_em(driver, candidates, 100, 0.02 / task.total_weight).checkpoint.states
+
+        starts = find_starts(search, task.problem, search_key, self.n_chains, polish)
+        return starts if self.kernel.can_jump else starts._replace(modes=None)
+
+
+def _with_modes(driver: Driver, modes: Modes | None) -> Driver:
+    return replace(driver, problem=driver.problem._replace(modes=driver.placement.put(modes)))

@@ -9,24 +9,26 @@ from jax import lax
 
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Data
-from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
 from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.shapes import Array, Float, Int
 
 N_STYLES = 4
+SEEDINGS = {"varied": tuple(range(N_STYLES)), "k-means++": (0,), "rows": (2,)}
 _MOST_ROWS = 2**14
 
 
 def seed_parameters(
     structure: Structure,
     n_components: int,
-    key: random.Key,
     problem: Problem,
+    key: random.Key,
     style: Int[Array, ""],
+    n_alive: Int[Array, ""],
 ) -> Parameters:
-    """Put equal components on chosen rows.
+    """Put `n_alive` equal components on chosen rows.
 
     Style 0 is greedy k-means++ and style 1 plain k-means++. Styles 2 and 3 pick rows uniformly,
     which finds optima that spread-out seeds miss; style 3 also starts with wide components.
@@ -36,7 +38,7 @@ def seed_parameters(
 
     def add_seed(carry: tuple[Array, Array], turn: tuple[Array, Array]) -> tuple[tuple, Array]:
         (nearest, residuals), (component, uniforms) = carry, turn
-        by_distance = (style < 2) & (0 < nearest.max()) & (nearest[0] < jnp.inf)
+        by_distance = (style < 2) & (nearest.max() > 0) & (nearest[0] < jnp.inf)
         masses = jnp.where(by_distance, nearest * weights, weights)
         if labels is not None:
             own = weights * (labels == component)
@@ -45,7 +47,7 @@ def seed_parameters(
         distances = small_sum((x[:, None] - trials[..., None]) ** 2, 0)
         costs = (jnp.minimum(distances, nearest) * weights).sum(1)
         best = jnp.where(by_distance & (style == 0), costs.argmin(), 0)
-        seed, closer = trials[:, best], distances[best] < nearest
+        seed, closer = trials[:, best], (distances[best] < nearest) & (component < n_alive)
         residuals = jnp.where(closer, (x - seed[:, None]) ** 2, residuals)
         return (jnp.minimum(distances[best], nearest), residuals), seed
 
@@ -62,7 +64,9 @@ def seed_parameters(
     diagonal = 1 / jnp.sqrt(jnp.where(variance > 0, variance, 1))
     n_groups = len(structure.pool_components(np.ones(n_components)))
     whitener = structure.from_diagonal(jnp.tile(diagonal, (n_groups, 1)))
-    log_weights = jnp.full(n_components, -math.log(n_components), x.dtype)
+    log_weights = jnp.where(np.arange(n_components) < n_alive, -jnp.log(n_alive), DEAD).astype(
+        x.dtype
+    )
     return Parameters(log_weights, means, whitener).replace_fixed(problem.fixed)
 
 

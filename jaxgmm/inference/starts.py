@@ -1,104 +1,107 @@
-"""Good starts at a cost that does not grow with N: short EM runs on a sample of the rows."""
+"""Where chains start, and which modes they may jump between."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxgmm.inference.driver import Driver, Outcome, Schedule
-from jaxgmm.inference.em import EM, EMState, Status
-from jaxgmm.inference.kernel import Kernel
-from jaxgmm.inference.placement import place
-from jaxgmm.inference.seeding import N_STYLES, seed_parameters
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.parameters import Parameters, Units
-from jaxgmm.model.precision import LADDERS
-from jaxgmm.model.problem import Problem
-from jaxgmm.model.table import Table
+from jaxgmm.inference.em import EMState
+from jaxgmm.inference.search import MODE_MARGIN, Found, Search
+from jaxgmm.inference.seeding import N_STYLES
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.problem import Modes, Problem
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
-from jaxgmm.shapes import Array, Int, NDArray
+from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.shapes import Int, NDArray
 
-_SEARCH_STEPS = 50
-_SEARCH_TOL = 1e-5
-_SEARCH_NANOSECONDS = 2e9
-
-
-def make_pool(kernel: Kernel, table: Table, units: Units, key: random.Key) -> Table:
-    """The rows to search on: the table itself if it is small, or else a weighted sample."""
-    x = table.values
-    size = max(4096, 8 * kernel.n_components * (kernel.structure.width(x.shape[1]) + 1))
-    if len(x) <= 2 * size:
-        return table
-    # A lightweight coreset (Bachem, Lucic and Krause, 2018): favouring distant rows keeps the
-    # small, far clusters that a uniform sample would miss.
-    pieces = np.array_split(x, x.size // 2**18 + 1)
-    distances = np.concatenate([np.nansum(units.standardise(piece) ** 2, 1) for piece in pieces])
-    weights = np.ones(len(x)) if table.weights is None else table.weights
-    chances = weights * (1 + distances / max(np.average(distances, weights=weights), 1e-300))
-    chances *= size / chances.sum()
-    if table.labels is not None:  # a few known rows decide which component is which
-        chances += 50 / np.bincount(table.labels + 1)[table.labels + 1]
-    chosen = np.flatnonzero(np.random.default_rng(key).random(len(x)) < chances)
-    weights = weights[chosen] / np.minimum(chances[chosen], 1)
-    return replace(table.take(chosen), weights=weights / weights.mean())
+MOST_MODES = 8
+_SPARSE_CONCENTRATION = 0.5
 
 
-def run_em(
-    driver: Driver, starts: Parameters, max_iter: int, tol: float, progress: bool | None = False
-) -> Outcome:
-    """Run EM from each start. A last step scores the parameters that `max_iter` steps reached."""
-    count = len(starts.means)
-    checkpoint = driver.start(np.zeros((count, 2), np.uint32), starts)
-    limits = {"max_iter": np.full(count, max_iter, np.int32), "tol": np.full(count, float(tol))}
-    checkpoint = checkpoint._replace(states=checkpoint.states._replace(**limits))
-    outcome = driver.run(checkpoint, Schedule(0, max_iter + 1), progress)
-    if outcome.interrupted:
-        raise KeyboardInterrupt
-    return outcome
+class Ancestry(NamedTuple):
+    """How independent the starts were."""
+
+    n_searches: int
+    n_agreeing: int
+    """Searches that ended, each on its own, close to the best optimum."""
+    n_moved: int
+    """Chains whose own search ended far below, and which began from another's result."""
+    order: Int[NDArray, " C"]
+    """The chains, listed so that those which began alike are neighbours."""
 
 
-def draw_seeds(driver: Driver, key: random.Key, styles: Int[NDArray, " C"]) -> Parameters:
-    kernel, placement = driver.kernel, driver.placement
-    seed_group = placement.program(_seed_group, kernel.structure, kernel.n_components)
-    return placement.map(seed_group, (random.subkeys(key, len(styles)), styles), driver.problem)
+class Starts(NamedTuple):
+    parameters: Parameters
+    ancestry: Ancestry | None = None
+    modes: Modes | None = None
 
 
-def _seed_group(
-    structure: Structure, n_components: int, chains: tuple[Array, Array], problem: Problem
-) -> Parameters:
-    keys, styles = chains
-    seed = partial(seed_parameters, structure, n_components)
-    return jax.vmap(seed, (0, None, 0))(keys, problem, styles)
+def find_starts(
+    search: Search,
+    problem: Problem,
+    key: random.Key,
+    n_chains: int,
+    polish: Callable[[Parameters], EMState],
+) -> Starts:
+    """Give each chain the best of its own searches, unless that is far below the best of all.
 
-
-def affordable_searches(kernel: Kernel, pool: Table) -> int:
-    return int(_SEARCH_NANOSECONDS / (_SEARCH_STEPS * kernel.step_cost(*pool.values.shape)))
-
-
-def search(
-    kernel: Kernel, problem: Problem, pool: Table, key: random.Key, styles: Int[NDArray, " C"]
-) -> EMState:
-    """Short MAP runs from fresh seeds. The problem's prior keeps them from collapsing."""
+    `polish` runs EM on all rows, which tells close optima apart.
+    """
+    seed_key, improve_key = random.subkeys(key, 2)
+    tries = int(np.clip(search.affordable // n_chains, 2, max(8, 32 // n_chains)))
+    found = search.from_seeds(seed_key, np.tile(np.arange(tries) % N_STYLES, n_chains))
+    own = take(found, np.arange(n_chains) * tries + found.scores.reshape(n_chains, -1).argmax(1))
+    if not np.isfinite(found.scores).any():  # the sampler's own steps will name the trouble
+        return Starts(search.to_target(own.parameters))
     assert problem.prior is not None
-    prior = problem.prior._replace(concentration=np.maximum(problem.prior.concentration, 1))
-    em = EM(kernel.n_components, covariance_type=kernel.covariance_type)
-    placement = place(em.structure, em.n_components, pool.values.shape, len(styles))
-    driver = Driver(
-        em, placement.load(problem._replace(prior=prior), pool), placement, LADDERS["float64"]
+    concentration = problem.prior.initial.concentration.max()
+    is_sparse = (
+        concentration < _SPARSE_CONCENTRATION or problem.prior.concentration_rate is not None
     )
-    outcome = run_em(driver, draw_seeds(driver, key, styles), _SEARCH_STEPS, _SEARCH_TOL)
-    states = outcome.checkpoint.states
-    usable = (states.status <= Status.OUT_OF_STEPS) & np.isfinite(states.objective)
-    return states._replace(objective=np.where(usable, states.objective, -np.inf))
+    if is_sparse and problem.swappable is None and problem.fixed.log_weights is None:
+        # Gibbs steps would take of the order of N sweeps to empty a redundant component.
+        leaders = np.argsort(-own.scores)[: np.clip(search.affordable // 100, 2, 4)]
+        paths = [search.prune(take(own.parameters, i), np.log(concentration)) for i in leaders]
+        ends, met = np.array([path.scores.max() for path in paths]), concatenate(paths)
+        own = take(
+            concatenate([take(p, [p.scores.argmax()]) for p in paths]),
+            np.arange(n_chains) % len(paths),
+        )
+        n_searches, n_shared = len(paths), n_chains - len(paths)
+    else:
+        met, ends = search.improve(found, improve_key)
+        met, n_searches, n_shared = concatenate([found, met]), len(found.scores), 0
+        ends = np.r_[ends, np.sort(found.scores)[: len(found.scores) - len(ends)]]
+    floor = met.scores.max() - search.margin
+    leaders, _ = met.distinct(search.resolution, most=MOST_MODES)
+    best = search.to_target(take(met.parameters, leaders[met.scores[leaders] >= floor]))
+    parameters, modes, keeps = search.to_target(own.parameters), None, own.scores >= floor
+    if len(best.means) > 1:
+        best, modes = _close_modes(best, polish)
+        if not search.is_whole:  # only the polished optima are known to be good on all rows
+            keeps &= False
+    fallback = len(own.scores) + np.arange(n_chains) % len(best.means)
+    chosen = take(concatenate([parameters, best]), np.where(keeps, np.arange(n_chains), fallback))
+    outline = np.sort(chosen.means[..., 0] * np.exp(chosen.log_weights)).round(2)
+    order = np.lexsort(outline.T)
+    n_moved = max(int((own.scores < floor).sum()), n_shared)
+    return Starts(chosen, Ancestry(n_searches, int((ends >= floor).sum()), n_moved, order), modes)
 
 
-def chain_starts(
-    kernel: Kernel, problem: Problem, pool: Table, key: random.Key, n_chains: int
-) -> Parameters:
-    """For each chain, the best of its own searches, so that chains stay independent."""
-    tries = int(np.clip(affordable_searches(kernel, pool) // n_chains, 2, 8))
-    found = search(kernel, problem, pool, key, np.tile(np.arange(tries) % N_STYLES, n_chains))
-    best = found.objective.reshape(n_chains, tries).argmax(1)
-    return take(found.parameters, np.arange(n_chains) * tries + best)
+def _close_modes(
+    candidates: Parameters, polish: Callable[[Parameters], EMState]
+) -> tuple[Parameters, Modes | None]:
+    states = polish(candidates)
+    found = Found.of(states)
+    leaders, _ = found.distinct(0.5)
+    if not len(leaders):
+        return candidates, None
+    # Optima with different numbers of components are not comparable by height.
+    sizes = states.parameters.alive[leaders].sum(1)
+    tops = np.array([found.scores[leaders[sizes == size]].max() for size in sizes])
+    leaders = leaders[found.scores[leaders] >= tops - MODE_MARGIN]
+    best = take(states.parameters, leaders)
+    # Always the same number of slots, so that the sweep's compiled shape is the same.
+    slots = np.resize(leaders, MOST_MODES)
+    modes = Modes(take(states.parameters, slots), states.log_likelihood[slots])
+    return best, modes if len(leaders) > 1 else None

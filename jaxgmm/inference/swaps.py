@@ -30,10 +30,12 @@ def random_swap(
     return jnp.stack([same, swapped]), jnp.log(uniforms[2])
 
 
-def propose_swap(
+def maybe_swap(
     structure: Structure, key: random.Key, problem: Problem, hyper: Hyper, statistics: Statistics
-) -> tuple[Statistics, Int[Array, " K"]]:
+) -> tuple[Statistics, Int[Array, " K"] | None]:
     """With the parameters integrated out; they must be drawn afresh from the result."""
+    if problem.swappable is None:
+        return statistics, None
     orders, threshold = random_swap(key, problem.swappable)
 
     def log_marginal(order: Array) -> Array:

@@ -24,7 +24,15 @@ class Columns(NamedTuple):
     """The chance that two rows hold the same value."""
 
 
-def describe_columns(structure: Structure, table: Table) -> Columns:
+class Moments(NamedTuple):
+    """Of the observed values, in the user's units."""
+
+    weight: Float[Array, " D"]
+    mean: Float[Array, " D"]
+    variance: Float[Array, " D"]
+
+
+def column_moments(table: Table) -> Moments:
     x, weights = table.values, table.weights
     xp = namespace(x, weights)
     # NumPy adds contiguous values pairwise: faster and more accurate than down a column.
@@ -34,13 +42,23 @@ def describe_columns(structure: Structure, table: Table) -> Columns:
     if table.has_gaps:
         weights = ~table.missing.T * (1 if weights is None else weights)
         by_column[table.missing.T] = 0
-    shift = xp.average(by_column, axis=1, weights=weights)
+    weight = (len(x) if weights is None else weights.sum(-1)) + 0 * origin
+
+    def average(values: Array) -> Array:
+        return (values if weights is None else values * weights).sum(1) / weight
+
+    shift = average(by_column)
     by_column -= shift[:, None]
     by_column *= by_column
-    variance = xp.average(by_column, axis=1, weights=weights)
+    return Moments(weight, origin + shift, average(by_column))
+
+
+def describe_columns(structure: Structure, table: Table, moments: Moments | None = None) -> Columns:
+    x, (_, mean, variance) = table.values, moments or column_moments(table)
+    xp = namespace(x, variance)
     variance = xp.where(variance > LARGEST_VALUE**-2, variance, 0)
     shared = structure.average_columns(variance) + 0 * variance
-    units = Units(origin + shift, xp.where(shared > 0, xp.sqrt(shared), 1))
+    units = Units(mean, xp.where(shared > 0, xp.sqrt(shared), 1))
     step, tie_rate = _resolution(x[:: ceil_div(len(x), _RESOLUTION_ROWS)])
     return Columns(units, variance / units.scale**2, step / units.scale, tie_rate)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.prior import Hyper, StandardPrior
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics.linalg import small_sum
@@ -22,7 +22,7 @@ class Conditional(NamedTuple):
     mean_variance: Float[Array, " K"]
     """The reciprocal of the mean precision; zero when the means are fixed."""
     dof: Float[Array, " G"]
-    scale: Float[Array, "G *matrix"]
+    scale: Float[Array, "G ..."]
 
 
 def update(
@@ -38,7 +38,7 @@ def update(
     offsets = statistics.means - mean
     surprise = structure.outer((counts * prior_share)[:, None] * offsets, offsets)
     return Conditional(
-        concentration=prior.concentration + counts,
+        concentration=hyper.concentration + counts,
         mean=statistics.means - prior_share[:, None] * offsets,
         mean_variance=variance * prior_share,
         dof=posterior_dof(structure, prior, counts),
@@ -55,10 +55,12 @@ def posterior_dof(structure: Structure, prior: StandardPrior, counts: Array) -> 
     return prior.dof + structure.pool_counts(counts, prior.mean.shape[1])
 
 
-def gamma_shapes(structure: Structure, prior: StandardPrior, counts: Array) -> tuple[Array, Array]:
+def gamma_shapes(
+    structure: Structure, prior: StandardPrior, hyper: Hyper, counts: Array
+) -> tuple[Array, Array]:
     """Shapes of the gamma variables behind the weights and the covariances."""
     dof = posterior_dof(structure, prior, counts)
-    return prior.concentration + counts, structure.bartlett_dofs(dof, prior.mean.shape[1]) / 2
+    return hyper.concentration + counts, structure.bartlett_dofs(dof, prior.mean.shape[1]) / 2
 
 
 def draw(
@@ -66,7 +68,7 @@ def draw(
     conditional: Conditional,
     fixed: Parameters,
     log_gammas: tuple[Array, Array],
-    normals: tuple[Float[Array, "K D"], Float[Array, "G *matrix"]],
+    normals: tuple[Float[Array, "K D"], Float[Array, "G ..."]],
 ) -> Parameters:
     """Turn standard variables into a draw of the parameters."""
     log_masses, log_half_chi_squares = log_gammas
@@ -82,7 +84,9 @@ def draw(
     offsets = structure.unwhiten(
         whitener, jnp.sqrt(conditional.mean_variance)[:, None] * normals[0]
     )
-    drawn = Parameters(jax.nn.log_softmax(log_masses), conditional.mean + offsets, whitener)
+    drawn = Parameters(
+        jnp.maximum(jax.nn.log_softmax(log_masses), DEAD), conditional.mean + offsets, whitener
+    )
     return drawn.replace_fixed(fixed)
 
 
@@ -112,24 +116,25 @@ def log_prior(
     fixed: Parameters,
     parameters: Parameters,
 ) -> Float[Array, ""]:
-    """Log prior density of the free parameters, up to terms free of them and of `hyper`."""
-    n_columns = prior.mean.shape[1]
+    """Log prior density of the free, living parameters, up to terms free of them and of `hyper`."""
+    n_columns, alive = prior.mean.shape[1], parameters.alive
     log_determinant = structure.log_determinant(parameters.whitener, n_columns)
-    total = jnp.zeros_like(prior.dof)
+    each = jnp.zeros_like(parameters.log_weights)
     if fixed.log_weights is None:
-        total += ((prior.concentration - 1) * parameters.log_weights).sum()
+        each += (hyper.concentration - 1) * parameters.log_weights
     if fixed.means is None:
         distances = hyper.mean_precision * squared_offsets(structure, prior, parameters)
-        total += (
-            log_determinant + (n_columns * jnp.log(hyper.mean_precision) - distances) / 2
-        ).sum()
+        each += log_determinant + (n_columns * jnp.log(hyper.mean_precision) - distances) / 2
+    total = jnp.where(alive, each, 0).sum()
     if fixed.whitener is None:
         power = (prior.dof + structure.width(n_columns) + 1) / structure.multiplicity(n_columns)
-        total += power * log_determinant.sum()
-        total -= (structure.precision(parameters.whitener) * hyper.scale).sum() / 2
+        traces = (structure.precision(parameters.whitener) * hyper.scale).reshape(
+            len(log_determinant), -1
+        )
+        groups = power * log_determinant - small_sum(traces) / 2
         if prior.scale_rate is not None:
-            log_scale = jnp.log(structure.diagonal(hyper.scale)).sum()
-            total += len(parameters.whitener) * prior.dof / 2 * log_scale
+            groups += prior.dof / 2 * small_sum(jnp.log(structure.diagonal(hyper.scale)))
+        total += jnp.where(structure.pool_components(alive) > 0, groups, 0).sum()
     return total
 
 
@@ -146,7 +151,7 @@ def log_marginal(
     _, variance = prior_on_means(prior, hyper, fixed)
     total = -n_columns / 2 * (jnp.log(1 + counts * variance) + counts * jnp.log(2 * jnp.pi)).sum()
     if fixed.log_weights is None:
-        total += _log_beta(posterior.concentration) - _log_beta(prior.concentration)
+        total += _log_beta(posterior.concentration) - _log_beta(hyper.concentration)
     else:
         total += (counts * fixed.log_weights).sum()
     if fixed.whitener is not None:

@@ -97,6 +97,10 @@ class Structure(ABC):
         """The inverse of a whitener: the covariance's Cholesky factor."""
 
     @abstractmethod
+    def dense_root(self, whitener: NDArray, columns: list[int]) -> Float[NDArray, "... M _"]:
+        """A matrix R for which R R' is the covariance of these columns."""
+
+    @abstractmethod
     def dense_covariance(self, whitener: Array, n_columns: int) -> Float[Array, "... D D"]: ...
 
     def pool_components(self, values: Float[Array, "K ..."]) -> Float[Array, "G ..."]:
@@ -207,6 +211,9 @@ class Full(Structure):
     def root(self, whitener: Array) -> Array:
         return _invert_lower(whitener)
 
+    def dense_root(self, whitener: NDArray, columns: list[int]) -> NDArray:
+        return self.root(whitener)[..., columns, :]
+
     def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
         root = self.root(whitener)
         if namespace(root) is np:
@@ -293,6 +300,9 @@ class Diagonal(Structure):
 
     def root(self, whitener: Array) -> Array:
         return 1 / whitener
+
+    def dense_root(self, whitener: NDArray, columns: list[int]) -> NDArray:
+        return np.eye(len(columns)) / whitener[..., np.mod(columns, whitener.shape[-1]), None]
 
     def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
         return whitener[..., None] ** -2 * np.eye(n_columns, dtype=whitener.dtype)

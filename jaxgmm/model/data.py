@@ -51,13 +51,13 @@ class Data(NamedTuple):
 NO_DATA = Data(Block(None, None), None, None, None)
 
 
-def make_data(
-    table: Table, units: Units, block_size: int, gap_block_sizes: list[int] | None = None
-) -> Data:
+def make_data(table: Table, units: Units, block_size: int, spread: bool = False) -> Data:
     xp, total = namespace(table.values, units), table.total_weight
     observed = total
     if table.has_gaps:
-        sizes = gap_block_sizes or [ceil_div(block_size, 8 << shift) * 8 for shift in range(9)]
+        sizes = [ceil_div(block_size, 8 << shift) * 8 for shift in range(9)]
+        if spread:  # every part must choose alike
+            sizes = [min(block_size, 128 if block_size > 512 else 16)]
         blocks, _ = gappy_blocks(table, units, sizes)
         observed = total - (
             table.missing.sum(0) if table.weights is None else table.weights @ table.missing

@@ -1,13 +1,16 @@
-"""Learning the prior's scale and mean precision, whose conditionals are Gamma."""
+"""Learning the prior. The conditionals of its scale and mean precision are Gamma."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import betaln
 
 from jaxgmm.model.conjugate import squared_offsets
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.prior import HYPER_SHAPE, Hyper, StandardPrior
+from jaxgmm.numerics import random
 from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.shapes import Array, Bool, Float
 
@@ -70,6 +73,29 @@ def draw(
     return hyper
 
 
+def draw_concentration(
+    key: random.Key, prior: StandardPrior, hyper: Hyper, counts: Float[Array, " K"]
+) -> Hyper:
+    """A Metropolis step on its logarithm, with the weights integrated out."""
+    if prior.concentration_rate is None:
+        return hyper
+    uniforms = random.uniform(key, (2,), random.Stream.CONCENTRATION)
+    values = hyper.concentration[0] * jnp.exp(np.array([0, 4], counts.dtype) * (uniforms[0] - 0.5))
+
+    alive = hyper.concentration > 1e-30
+
+    def log_rising(base: Array, count: Array) -> Array:
+        count_or_one = jnp.maximum(count, 1)  # terms free of `base` cancel between the two values
+        return jnp.where(count > 0, -betaln(base, count_or_one), 0)
+
+    logs = jnp.log(values) - prior.concentration_rate * values
+    logs += log_rising(values[:, None], counts).sum(1) - log_rising(
+        alive.sum() * values, counts.sum()
+    )
+    chosen = jnp.where(jnp.log(uniforms[1]) < logs[1] - logs[0], values[1], values[0])
+    return hyper._replace(concentration=jnp.where(alive, chosen, hyper.concentration))
+
+
 def _slice_above_floor(
     current: Array, shape: Array, rate: Array, floor: Array, uniforms: Float[Array, "2 D"]
 ) -> Array:
@@ -81,7 +107,7 @@ def _slice_above_floor(
 
 def mode(structure: Structure, prior: StandardPrior, hyper: Hyper, parameters: Parameters) -> Hyper:
     """The mode on the log scale, where a Gamma of shape 1/2 has one."""
-    used = jnp.ones(len(prior.mean), bool)
+    used = parameters.alive
     shapes = gamma_shapes(structure, prior, used)
     rates = _gamma_rates(structure, prior, used, parameters)
     if rates.mean_precision is not None:

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from jaxgmm.model.covariance import Structure
 from jaxgmm.numerics.arrays import namespace
-from jaxgmm.shapes import Array, Float
+from jaxgmm.shapes import Array, Bool, Float
+
+DEAD = -1e30
+"""The log weight of a component that takes no part, so that one shape serves any count."""
 
 
 class Parameters(NamedTuple):
@@ -12,15 +15,16 @@ class Parameters(NamedTuple):
 
     log_weights: Float[Array, "... K"]
     means: Float[Array, "... K D"]
-    whitener: Float[Array, "... G *matrix"]
+    whitener: Float[Array, "... G matrix"]
+
+    @property
+    def alive(self) -> Bool[Array, "... K"]:
+        return self.log_weights > DEAD / 2
 
     def replace_fixed(self, fixed: "Parameters") -> "Parameters":
         """Take every field of `fixed` that is not None."""
         pairs = zip(self, fixed, strict=True)
         return Parameters(*(free if held is None else held for free, held in pairs))
-
-
-NOTHING_FIXED = Parameters(None, None, None)
 
 
 class Units(NamedTuple):

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgmm.model.covariance import Structure
 from jaxgmm.model.columns import Columns
+from jaxgmm.model.covariance import Structure
 from jaxgmm.model.validation import as_floats, require_positive, require_positive_definite
 from jaxgmm.numerics.arrays import namespace
 from jaxgmm.shapes import Array, Float
 
 HYPER_SHAPE = 0.5
+NO_CONCENTRATION = 1e-300
+"""Keeps a component from ever gaining a row."""
 _TYPICAL_MEAN_PRECISION = 0.1
+_TYPICAL_TOTAL_CONCENTRATION = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +28,8 @@ class Prior:
 
     Parameters
     ----------
-    concentration : float or array of shape (K,)
+    concentration : float, array of shape (K,), or None
+        None learns it, from a prior that favours leaving spare components empty.
     mean : float or array of shape (D,) or (K, D), optional
         The column means, if unset.
     mean_precision : float, optional
@@ -45,7 +49,7 @@ class Prior:
     def __post_init__(self) -> None:
         most_axes = {"concentration": 1, "mean": 2, "mean_precision": 0, "dof": 0, "scale": 2}
         for field, limit in most_axes.items():
-            if getattr(self, field) is None and field != "concentration":
+            if getattr(self, field) is None:
                 continue
             name = f"The prior's {field}"
             value = as_floats(getattr(self, field), name)
@@ -67,19 +71,20 @@ class Prior:
 
 
 class Hyper(NamedTuple):
-    """The two parts of the prior that can be learned."""
+    """The parts of the prior that can be learned."""
 
+    concentration: Float[Array, " K"]
     mean_precision: Float[Array, ""]
-    scale: Float[Array, " *matrix"]
+    scale: Float[Array, "..."]
 
 
 class StandardPrior(NamedTuple):
     """A complete prior in standard units. A rate of None means that part is not learned."""
 
-    concentration: Float[Array, " K"]
     mean: Float[Array, "K D"]
     dof: Float[Array, ""]
     initial: Hyper
+    concentration_rate: Float[Array, ""] | None
     mean_precision_rate: Float[Array, ""] | None
     scale_rate: Float[Array, " D"] | None
     scale_floor: Float[Array, " D"]
@@ -95,10 +100,15 @@ def standard_prior(
     mean = units.centre if prior.mean is None else prior.mean
     # The variance of the error made by rounding to the data's resolution.
     floor = xp.maximum(structure.average_columns(columns.resolution**2) / 12, 1e-30)
+    floor = xp.where(
+        structure.average_columns(columns.variance) > 0, floor, 1e-6
+    )  # a constant column
     if "covariances" in fixed:
         scale, scale_rate = structure.from_diagonal(floor), None  # never read
     elif prior.scale is None:
-        typical = structure.average_columns(columns.variance) / n_components ** (2 / n_columns)
+        typical = xp.maximum(structure.average_columns(columns.variance), 1e-12) / n_components ** (
+            2 / n_columns
+        )
         scale, scale_rate = (
             structure.from_diagonal(xp.maximum(typical, floor)),
             HYPER_SHAPE / typical,
@@ -107,11 +117,19 @@ def standard_prior(
         dense = prior.scale if np.ndim(prior.scale) == 2 else prior.scale * np.eye(n_columns)
         scale, scale_rate = units.standardise_matrix(structure, dense), None
     learned = prior.mean_precision is None and "means" not in fixed
+    learns_concentration = prior.concentration is None and "weights" not in fixed
+    concentration = prior.concentration
+    if concentration is None:
+        concentration = _TYPICAL_TOTAL_CONCENTRATION / n_components
     return StandardPrior(
-        concentration=np.full(n_components, prior.concentration),
         mean=xp.broadcast_to(units.standardise(mean), (n_components, n_columns)),
         dof=np.float64(n_columns + 2 if prior.dof is None else prior.dof),
-        initial=Hyper(np.float64(prior.mean_precision or _TYPICAL_MEAN_PRECISION), scale),
+        concentration_rate=np.float64(1 / concentration) if learns_concentration else None,
+        initial=Hyper(
+            np.full(n_components, concentration),
+            np.float64(prior.mean_precision or _TYPICAL_MEAN_PRECISION),
+            scale,
+        ),
         mean_precision_rate=np.float64(HYPER_SHAPE / _TYPICAL_MEAN_PRECISION) if learned else None,
         scale_rate=scale_rate,
         scale_floor=floor,

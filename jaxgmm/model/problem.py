@@ -1,18 +1,33 @@
 """Everything that a kernel conditions on, as one pytree."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgmm.model import validation
-from jaxgmm.model.covariance import Structure
 from jaxgmm.model.columns import Columns
+from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import NO_DATA, Data, make_data
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.prior import Prior, StandardPrior
 from jaxgmm.model.table import Table
-from jaxgmm.shapes import Array, Bool, NDArray
+from jaxgmm.shapes import Array, Bool, Float, NDArray
+
+
+class Modes(NamedTuple):
+    """Optima of comparable height, between which a sampler proposes jumps."""
+
+    parameters: Parameters
+    log_likelihoods: Float[Array, " modes"]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Stacked:
+    """Says that every leaf has a leading axis, and that each chain has a problem of its own."""
 
 
 class Problem(NamedTuple):
@@ -26,9 +41,17 @@ class Problem(NamedTuple):
     """None if the components are exchangeable. Otherwise their order carries meaning, and these
     are the ones that no known label pins down."""
     data: Data = NO_DATA
+    ridge: Float[Array, " D"] | None = None
+    """What maximum likelihood adds to every variance."""
+    modes: Modes | None = None
+    stacked: Stacked | None = None
 
-    def with_rows(self, table: Table, block_size: int) -> "Problem":
-        return self._replace(data=make_data(table, self.columns.units, block_size))
+    @property
+    def chain_axis(self) -> int | None:
+        return None if self.stacked is None else 0
+
+    def with_rows(self, table: Table, block_size: int, spread: bool = False) -> "Problem":
+        return self._replace(data=make_data(table, self.columns.units, block_size, spread))
 
 
 def read_parts(
@@ -55,6 +78,10 @@ def read_parts(
     return read
 
 
+class SingularError(ValueError):
+    """The rows do not determine a positive-definite covariance."""
+
+
 def find_swappable(
     table: Table, n_components: int, prior: Prior | None, fixed: Mapping[str, NDArray]
 ) -> Bool[NDArray, " K"] | None:
@@ -74,7 +101,7 @@ def require_spread(table: Table, structure: Structure, columns: Columns) -> None
             raise ValueError(f"In x, {table.column(flat[0])} varies by under 1e-100; rescale it.")
         one_row = len(table.values) == 1
         cause = "x has one row" if one_row else f"In x, {table.column(flat[0])} is constant"
-        raise ValueError(
+        raise SingularError(
             f"{cause}, so no variance can be estimated from it. Drop constant columns, or state "
             "a scale with prior=gm.Prior(scale=...)."
         )

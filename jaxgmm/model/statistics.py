@@ -7,14 +7,14 @@ import jax.numpy as jnp
 
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.shapes import Array, Float
 
 
 class Statistics(NamedTuple):
     counts: Float[Array, " K"]
     means: Float[Array, "K D"]
-    scatter: Float[Array, "K *matrix"]
+    scatter: Float[Array, "K ..."]
     """Sums of outer products about `means`."""
 
 
@@ -32,6 +32,21 @@ def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"
     n_columns = parameters.means.shape[-1]
     log_determinant = structure.log_determinant(parameters.whitener, n_columns)
     return parameters.log_weights + log_determinant - n_columns / 2 * math.log(2 * math.pi)
+
+
+def cross_log_likelihoods(
+    structure: Structure, parameters: Parameters, statistics: Statistics
+) -> Float[Array, "K K"]:
+    """Log density of the rows of cluster i, and of their labels, if they came from component j."""
+    offsets = statistics.means[:, None] - parameters.means
+    at_means = (
+        log_peaks(structure, parameters)
+        - small_sum(structure.whiten(parameters.whitener, offsets) ** 2) / 2
+    )
+    precision = structure.precision(parameters.whitener)
+    precision = jnp.broadcast_to(precision, statistics.scatter.shape).reshape(len(offsets), -1)
+    spread = small_matmul(statistics.scatter.reshape(precision.shape), precision.T)
+    return statistics.counts[:, None] * at_means - spread / 2
 
 
 def complete_log_likelihood(

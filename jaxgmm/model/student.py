@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
         copies, width = structure.multiplicity(n_columns), structure.width(n_columns)
         return cls(n_columns // (copies * width), copies, width)
 
-    def split(self, matrices: Float[Array, "G *matrix"]) -> Float[Array, "G blocks width width"]:
+    def split(self, matrices: Float[Array, "G ..."]) -> Float[Array, "G blocks width width"]:
         return matrices.reshape(len(matrices), self.n_blocks, self.width, self.width)
 
     def log_normaliser(self, dof: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.numerics.arrays import is_traced
+from jaxgmm.numerics.memory import require_memory
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 LARGEST_VALUE = 1e100
@@ -18,6 +19,8 @@ class Table:
     names: tuple[str, ...] | None = None
     weights: Float[NDArray, " N"] | None = None
     labels: Int[NDArray, " N"] | None = None
+    gaps_elsewhere: bool = False
+    """Lay the rows out as if they had gaps, to match other tables that share their program."""
 
     @cached_property
     def total_weight(self) -> np.float64:
@@ -29,7 +32,9 @@ class Table:
 
     @cached_property
     def has_gaps(self) -> bool:
-        return not is_traced(self.values) and bool(np.isnan(self.values.sum()))
+        return self.gaps_elsewhere or (
+            not is_traced(self.values) and bool(np.isnan(self.values.sum()))
+        )
 
     @property
     def has_repeats(self) -> bool:
@@ -43,6 +48,13 @@ class Table:
         extras = (None if a is None else a[rows] for a in (self.weights, self.labels))
         return Table(self.values[rows], self.names, *extras)
 
+    def copy(self) -> "Table":
+        return Table(
+            self.values.copy(),
+            self.names,
+            *(a if a is None else a.copy() for a in (self.weights, self.labels)),
+        )
+
     def informative(self) -> "Table":
         """Without rows that are empty or weigh nothing, which must change no result."""
         if not len(self.values):
@@ -54,6 +66,21 @@ class Table:
         if len(empty := np.flatnonzero(table.missing.all(0))):
             raise ValueError(f"In x, {self.column(empty[0])} has no observed value; drop it.")
         return replace(table, weights=None) if np.all(table.weights == 1) else table
+
+    def written_out(self, rows: Bool[NDArray, " N"]) -> "Table":
+        """Repeat these rows as often as their weights say. All weights must be whole."""
+        assert self.weights is not None
+        if (fractional := self.weights % 1 > 0).any():
+            raise ValueError(
+                "For sampling, sample_weight counts repeats of a row and must be whole, but one is "
+                f"{self.weights[fractional][0]:g}. gm.fit takes any weights."
+            )
+        repeats = np.where(rows, self.weights, 1)
+        require_memory(
+            40 * repeats.sum() * self.values.shape[1], "Repeating the weighted rows", "Use gm.fit."
+        )
+        table = replace(self, weights=self.weights / repeats)
+        return table.take(np.repeat(np.arange(len(repeats)), repeats.astype(int))).informative()
 
     def unlabelled_components(self, n_components: int) -> Bool[NDArray, " K"]:
         return ~np.isin(np.arange(n_components), [] if self.labels is None else self.labels)
@@ -118,6 +145,21 @@ def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Floa
         hint = " Pass a single row as [row]." if np.ndim(x) == 1 else ""
         raise ValueError(f"x has {values.shape[1]} columns, but the model has {n_columns}.{hint}")
     return values
+
+
+def write_filled(x: Any, filled: Float[NDArray, "N D"], names: tuple[str, ...] | None) -> Any:
+    """`filled` in the form of `x`. A pandas table keeps its index, and its complete columns as they are."""
+    if not hasattr(x, "iloc"):
+        return filled[:, 0] if np.ndim(x) == 1 and filled.shape[1] == 1 else filled
+    if x.ndim == 1:
+        return type(x)(filled[:, 0], index=x.index, name=x.name)
+    result = x.copy()
+    for label, values in zip(
+        names if names and _as_names(list(x.columns)) else x.columns, filled.T, strict=True
+    ):
+        if x[label].isna().any():
+            result[label] = values
+    return result
 
 
 def _as_names(labels: list) -> tuple[str, ...] | None:

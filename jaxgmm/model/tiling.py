@@ -20,7 +20,9 @@ class Budget(NamedTuple):
 
 
 # A CPU's block should stay in its L2 cache. An accelerator needs few, large launches instead.
-_CPU = Budget(scores=2**16, features=2**17, fewest_rows=256, most_rows=2048, parameters=2**20)
+_CPU = Budget(
+    scores=2**16 + 2**15, features=2**17, fewest_rows=256, most_rows=2048, parameters=2**20
+)
 _ACCELERATOR = Budget(
     scores=2**27, features=2**27, fewest_rows=256, most_rows=2**16, parameters=2**25
 )
@@ -56,4 +58,5 @@ def choose_tile(
     most_rows = min(budget.scores // (group_size * n_components), budget.features // n_features)
     most_rows = max(min(most_rows, budget.most_rows), budget.fewest_rows)
     n_blocks = max(round(n_rows / most_rows), 1)
-    return Tile(group_size, 8 * ceil_div(n_rows, 8 * n_blocks))
+    # All tiny tables share one shape, and so one compilation.
+    return Tile(group_size, max(8 * ceil_div(n_rows, 8 * n_blocks), 32))

@@ -80,7 +80,7 @@ def as_weights(value: Any, name: str) -> Float[NDArray, " K"]:
         raise ValueError(f"{name} must be a vector, but has shape {weights.shape}.")
     if weights.min() < 0 or abs(weights.sum() - 1) > 1e-5:
         raise ValueError(f"{name} must be non-negative and sum to 1, but are {weights}.")
-    return weights / weights.sum()
+    return weights if abs(weights.sum() - 1) < 1e-14 else weights / weights.sum()
 
 
 def as_means(value: Any, name: str, n_components: int) -> Float[NDArray, "K D"]:

@@ -1,11 +1,11 @@
-"""Keep a batch on the fastest axis, where `vmap` would put it on the slowest."""
+"""Functions that see the whole batch under `vmap`."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jaxgmm.shapes import Array, PyTree
+from jaxgmm.shapes import Array, Bool, PyTree
 
 
 def lanewise(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -37,3 +37,14 @@ def lanewise(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return results, jax.tree.map(lambda _: True, results)
 
     return wrapped
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Under `vmap`, one flag for the whole batch, so that `cond` still runs only one branch."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_in_batch_rule(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_in_batch(flag.any()), False

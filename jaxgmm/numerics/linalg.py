@@ -6,6 +6,7 @@ for a thread of the pool that the others hold.
 """
 
 from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax

@@ -1,8 +1,9 @@
 """Compile a function once, in float64 mode, and run it from several threads."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -28,6 +29,20 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def device_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError(
+            "The device ran out of memory. It holds the rows and each chain's state, but not the "
+            "kept draws. Lower n_chains or n_init, use fewer rows, columns or components, or "
+            "spread the run with devices=."
+        ) from error
+
+
 class Program:
     """A jitted function whose first call with each shape compiles while other threads wait."""
 
@@ -46,8 +61,8 @@ class Program:
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         # The setting is local to a thread, and the caller's own is left as it was.
-        with jax.enable_x64(True):
-            return self.compile(*arguments)(*arguments)
+        with jax.enable_x64(True), device_memory_errors():
+            return jax.block_until_ready(self.compile(*arguments)(*arguments))
 
 
 _registry_lock = threading.Lock()

@@ -33,6 +33,8 @@ class Stream(enum.IntEnum):
     LIBRARY = 7
     SPLITS = 8
     AGAIN = 9
+    JUMP = 10
+    CONCENTRATION = 11
     GAMMA = 16  # and upwards, one for each round of rejection
     CELLS = 2**16  # and upwards, one for each column
 

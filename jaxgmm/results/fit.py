@@ -1,8 +1,15 @@
 """The result of EM."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.inference.em import EM, Status
+from jaxgmm.inference.restarts import Optimum, explain_failure
+from jaxgmm.inference.task import Task
+from jaxgmm.model.problem import SingularError
 from jaxgmm.results import text
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.model import Model
@@ -25,6 +32,8 @@ class Fit(Mixture):
         The distinct optima, best first, beginning with this one.
     """
 
+    kind = "fit"
+
     def __init__(
         self,
         ensemble: Ensemble,
@@ -43,6 +52,33 @@ class Fit(Mixture):
         self.converged, self.n_parameters = bool(converged), int(n_parameters)
         self.n_rows, self.n_restarts = float(n_rows), int(n_restarts)
         self._runners_up = runners_up
+
+    @classmethod
+    def from_optima(cls, task: Task, optima: list[Optimum]) -> "Fit":
+        if not optima:
+            raise SingularError(explain_failure(task))
+        em, units = task.kernel, task.problem.columns.units
+        assert isinstance(em, EM)
+        n_parameters = (replace(em, n_components=task.n_alive) if task.n_dead else em).n_parameters(
+            len(units.scale)
+        )
+
+        def one(optimum: Optimum, runners_up: tuple[Fit, ...] = ()) -> Fit:
+            return cls(
+                Ensemble(em.structure, units, optimum.state.parameters).first_components(
+                    task.n_alive
+                ),
+                task.rows.names,
+                log_likelihood=optimum.state.log_likelihood,
+                history=optimum.history,
+                converged=optimum.state.status == Status.CONVERGED,
+                n_parameters=n_parameters,
+                n_rows=task.total_weight,
+                n_restarts=optimum.n_restarts,
+                runners_up=runners_up,
+            )
+
+        return one(optima[0], tuple(map(one, optima[1:])))
 
     @property
     def optima(self) -> list["Fit"]:
@@ -66,10 +102,16 @@ class Fit(Mixture):
         """Akaike information criterion; lower is better."""
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        names = "log_likelihood", "converged", "n_parameters", "n_rows", "n_restarts"
+        facts = [{name: getattr(fit, name) for name in names} for fit in self.optima]
+        arrays = [Model._contents(fit)[1] | {"history": fit.history} for fit in self.optima]
+        return {"covariance_type": self.covariance_type, "optima": facts}, {"optima": arrays}
+
     def __repr__(self) -> str:
         ending = "converged in" if self.converged else "stopped after"
         return (
-            f"Fit: {self._size()}, {self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
+            f"Fit: {text.size(self.n_components, self.n_features)}, {self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
             f"log-likelihood {self.log_likelihood:.3f}, BIC {self.bic:.3f}, {ending} "
             f"{text.count(self.n_iter, 'step')}, reached by {text.count(self.n_restarts, 'restart')}\n"
             f"{self._table()}"

@@ -25,6 +25,8 @@ class Mixture(Model):
         Names by which the columns of a DataFrame are matched.
     """
 
+    kind = "mixture"
+
     def __init__(
         self, weights: Any, means: Any, covariances: Any, *, columns: Sequence[str] | None = None
     ) -> None:
@@ -38,19 +40,20 @@ class Mixture(Model):
                 f"{len(columns)} column names were given for {self.means.shape[1]} columns."
             )
         ensemble = Ensemble.from_values(self.weights, self.means, self.covariances)
-        super().__init__(ensemble, None if columns is None else tuple(columns))
+        super().__init__(ensemble, None if columns is None else tuple(map(str, columns)))
 
     def __repr__(self) -> str:
-        return f"Mixture: {self._size()}\n{self._table()}"
+        return f"Mixture: {text.size(self.n_components, self.n_features)}\n{self._table()}"
 
-    def _size(self) -> str:
-        return (
-            f"{text.count(self.n_components, 'component')}, {text.count(self.n_features, 'column')}"
-        )
+    def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixture":
+        return mixture_of(ensemble, columns)
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {"weights": self.weights, "means": self.means, "covariances": self.covariances}
 
     def _table(self) -> str:
         sds = np.sqrt(np.diagonal(self.covariances, axis1=1, axis2=2))
-        labels = self._column_labels()[:_SHOWN_COLUMNS]
+        labels = self.column_labels[:_SHOWN_COLUMNS]
         rows = [
             [str(k), f"{self.weights[k]:.3f}"]
             + [
@@ -62,3 +65,10 @@ class Mixture(Model):
         shortened = len(rows) < self.n_components or len(labels) < self.n_features
         header = ["", "weight", *(f"{label} (sd)" for label in labels)]
         return text.table(header, rows) + "\n..." * shortened
+
+
+def mixture_of(ensemble: Ensemble, columns: tuple[str, ...] | None) -> Mixture:
+    """Wrap parameters that are known to be sound, without the loss of a trip through covariances."""
+    mixture = Mixture.__new__(Mixture)
+    Model.__init__(mixture, ensemble, columns)
+    return mixture

@@ -1,22 +1,26 @@
-"""What a single mixture and a posterior have in common."""
+"""What a single mixture and a stack of them have in common."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from os import PathLike
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxgmm.analysis import predictive
+from jaxgmm.analysis import imputation, predictive, subspaces
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.model.student import Students
-from jaxgmm.model.table import read_new_rows
-from jaxgmm.model.validation import as_count, as_key
+from jaxgmm.model.table import read_new_rows, write_filled
+from jaxgmm.model.validation import as_count, as_floats, as_key
 from jaxgmm.numerics.memory import require_memory
+from jaxgmm.results import archive
 from jaxgmm.shapes import Float, Int, NDArray
 
 
 class Model:
     """A distribution over rows. Its arrays are read-only, as its predictions would not follow."""
 
+    kind: ClassVar[str]
     _students: Students | None = None
 
     def __init__(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> None:
@@ -36,6 +40,10 @@ class Model:
     def n_features(self) -> int:
         return self._ensemble.n_columns
 
+    @property
+    def column_labels(self) -> tuple[str, ...]:
+        return self.columns or tuple(f"x{j}" for j in range(self.n_features))
+
     @cached_property
     def weights(self) -> Float[NDArray, "... K"]:
         return read_only(self._aligned.weights())
@@ -49,28 +57,109 @@ class Model:
         return read_only(self._aligned.covariances())
 
     def log_density(self, x: Any) -> Float[NDArray, " N"]:
-        """Log density of each row; for a posterior, of the posterior predictive."""
-        return predictive.log_density(self._ensemble, self._rows(x), self._students)
+        """Log density of each row's observed values; for a posterior, the predictive one."""
+        return predictive.log_density(self._ensemble, self.read_rows(x), self._students)
 
     def predict_proba(self, x: Any) -> Float[NDArray, "N K"]:
         """Probability that each row belongs to each component."""
-        return predictive.memberships(self._aligned, self._rows(x))
+        rows = self.read_rows(x)
+        return predictive.memberships(self._aligned, rows)
 
     def predict(self, x: Any) -> Int[NDArray, " N"]:
         """The most probable component of each row."""
         return self.predict_proba(x).argmax(1)
 
+    def outlier_score(self, x: Any) -> Float[NDArray, " N"]:
+        """Minus log10 of the chance that a row lies this far from its own component's mean.
+
+        About one row in 10**s scores above s, whichever columns are missing.
+        """
+        ensemble = self._ensemble.thinned(256) if self._ensemble.shape else self._ensemble
+        return predictive.outlier_scores(ensemble, self.read_rows(x))
+
     def simulate(self, n: int, *, seed: Any = None) -> Float[NDArray, "n D"]:
         """Draw `n` independent rows. Without a seed, each call gives new ones."""
-        n = as_count(n, "n", least=0)
-        require_memory(8 * n * self.n_features, f"{n:,} rows", "Simulate fewer at a time.")
-        return self._ensemble.simulate(n, np.random.default_rng(as_key(seed)))
+        return self._simulate(self._ensemble, n, seed)[0]
 
-    def _rows(self, x: Any) -> Float[NDArray, "N D"]:
+    def simulate_labelled(
+        self, n: int, *, seed: Any = None
+    ) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
+        """`n` independent rows, and the component that each came from."""
+        return self._simulate(self._aligned, n, seed)
+
+    def impute(self, x: Any, *, n_draws: int | None = None, seed: Any = None) -> Any:
+        """Fill the missing cells with their expected values, leaving the rest as they are.
+
+        With `n_draws`, return that many tables filled by random draws, for multiple imputation:
+        an array `[draw, row, column]`, or a list of frames if `x` is a DataFrame.
+        """
+        rows = self.read_rows(x)
+        if n_draws is None:
+            return write_filled(x, imputation.expected(self._ensemble, rows), self.columns)
+        n_draws = as_count(n_draws, "n_draws")
+        require_memory(2 * n_draws * rows.nbytes, f"{n_draws:,} tables", "Lower n_draws.")
+        tables = [
+            write_filled(x, filled, self.columns)
+            for filled in imputation.drawn(self._ensemble, rows, n_draws, as_key(seed))
+        ]
+        return np.stack(tables) if isinstance(tables[0], np.ndarray) else tables
+
+    def marginal(self, columns: int | str | Sequence[int | str]) -> Any:
+        """The model of some columns alone, given by position or name."""
+        chosen = self._positions([columns] if np.ndim(columns) == 0 else list(columns))  # type: ignore[arg-type]
+        if not chosen:
+            raise ValueError("marginal needs at least one column.")
+        return self._derive(subspaces.marginal(self._aligned, chosen), chosen)
+
+    def conditional(self, given: Mapping[int | str, float]) -> Any:
+        """The model of the other columns, given ``{column: value}``."""
+        if not hasattr(given, "keys"):
+            raise TypeError("conditional takes a dict such as {column: value}.")
+        known = self._positions(list(given.keys()))
+        values = as_floats([given[column] for column in given.keys()], "Each given value")  # noqa: SIM118
+        if not 0 < len(known) < self.n_features or values.ndim != 1:
+            raise ValueError("Give one number each for at least one column, but not for all.")
+        rest = [j for j in range(self.n_features) if j not in known]
+        return self._derive(subspaces.conditional(self._aligned, known, values), rest)
+
+    def save(self, path: str | PathLike) -> None:
+        """Write one `.npz` file, which `jaxgmm.load` reads. A failed write leaves the old file."""
+        settings, arrays = self._contents()
+        archive.write(path, {"kind": self.kind, "columns": self.columns, **settings}, arrays)
+
+    def read_rows(self, x: Any) -> Float[NDArray, "N D"]:
+        """`x` as an array with the model's columns, in their order."""
         return read_new_rows(x, self.n_features, self.columns)
 
-    def _column_labels(self) -> tuple[str, ...]:
-        return self.columns or tuple(f"x{j}" for j in range(self.n_features))
+    def _simulate(self, ensemble: Ensemble, n: int, seed: Any) -> tuple[NDArray, NDArray]:
+        n = as_count(n, "n", least=0)
+        require_memory(8 * n * (self.n_features + 1), f"{n:,} rows", "Simulate fewer at a time.")
+        return ensemble.simulate(n, np.random.default_rng(as_key(seed)))
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        ensemble = self._ensemble
+        return {"covariance_type": ensemble.structure.name}, {
+            "units": ensemble.units,
+            "parameters": ensemble.parameters,
+        }
+
+    def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Model":
+        raise NotImplementedError
+
+    def _derive(self, ensemble: Ensemble, positions: list[int]) -> "Model":
+        return self._derived(ensemble, self.columns and tuple(self.columns[j] for j in positions))
+
+    def _positions(self, columns: list) -> list[int]:
+        names, count = self.columns or (), self.n_features
+        for column in columns:
+            if not (column in names if isinstance(column, str) else column in range(-count, count)):
+                raise ValueError(
+                    f"The model has no column {column!r}; it has {list(names or range(count))}."
+                )
+        positions = [names.index(c) if isinstance(c, str) else int(c) % count for c in columns]
+        if len(set(positions)) < len(positions):
+            raise ValueError(f"A column appears twice in {columns}.")
+        return positions
 
 
 def read_only(array: NDArray) -> NDArray:

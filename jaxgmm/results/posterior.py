@@ -1,53 +1,253 @@
 """The result of sampling."""
 
+import warnings
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, Self
+
+import numpy as np
+
+from jaxgmm.analysis import criteria, partitions, predictive
+from jaxgmm.analysis.alignment import find_orders, reorder
+from jaxgmm.analysis.convergence import assess
+from jaxgmm.analysis.diagnosis import ConvergenceWarning, Diagnosis, diagnose, quick_faults
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.analysis.quantities import Quantity, component_quantities
+from jaxgmm.inference.sampler import Transition
 from jaxgmm.inference.sampling import Job, Trace
-from jaxgmm.results import text
-from jaxgmm.results.model import Model
-from jaxgmm.shapes import Float, Int, NDArray
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.tiling import cpu_count
+from jaxgmm.model.validation import as_choice, as_count
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.numerics.programs import in_threads
+from jaxgmm.results import arviz_export, text
+from jaxgmm.results.mixtures import Mixtures
+from jaxgmm.results.model import read_only
+from jaxgmm.results.summary import Row, Summary, describe_prior
+from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 
-class Posterior(Model):
-    """Posterior draws. Parameters have axes `[chain, draw, ...]`; predictions average over them."""
+class Posterior(Mixtures):
+    """Posterior draws, with components aligned across draws and chains on first use.
+
+    Where components differ by prior, `fixed` or `labels`, their order is left alone.
+    """
+
+    kind = "posterior"
 
     def __init__(self, job: Job, trace: Trace) -> None:
-        units = job.problem.columns.units
-        super().__init__(
-            Ensemble(job.kernel.structure, units, trace.draws.parameters), job.table.names
+        ensemble = Ensemble(
+            job.kernel.structure, job.task.problem.columns.units, trace.draws.parameters
         )
-        self._job, self._trace = job, trace
-        self._students = trace.draws.students
+        super().__init__(ensemble, job.table.names)
+        self._job, self._trace, self._students = job, trace, trace.draws.students
+
+    @property
+    def method(self) -> str:
+        return self._job.kernel.method
 
     @property
     def covariance_type(self) -> str:
         return self._ensemble.structure.name
 
     @property
-    def n_chains(self) -> int:
-        return self._ensemble.shape[0]
-
-    @property
-    def n_draws(self) -> int:
-        return self._ensemble.shape[1]
-
-    @property
     def log_likelihood(self) -> Float[NDArray, "C S"]:
-        """Total over the rows at each draw, with the labels summed out."""
-        return self._trace.draws.log_likelihood
+        """Total over the rows at each draw, with unknown labels summed out."""
+        return read_only(self._trace.draws.log_likelihood)
 
-    @property
+    @cached_property
     def n_occupied(self) -> Int[NDArray, "C S"]:
         """How many components hold at least one row in each draw."""
-        return self._trace.draws.n_occupied
+        return read_only(self._trace.draws.occupied.sum(-1))
 
-    def checked(self, n):
+    @cached_property
+    def occupied(self) -> Bool[NDArray, "C S K"]:
+        """Which components hold rows. An empty one's parameters are a draw from the prior."""
+        occupied = self._trace.draws.occupied
+        return read_only(occupied if self._orders is None else reorder(occupied, self._orders))
+
+    @property
+    def divergences(self) -> Int[NDArray, " C"]:
+        """For HMC: how many kept moves of each chain diverged."""
+        return self._transition.diverging.sum(1)
+
+    @property
+    def acceptance(self) -> Float[NDArray, " C"]:
+        """For HMC: each chain's mean acceptance probability."""
+        return self._transition.acceptance.mean(1)
+
+    def diagnose(self) -> Diagnosis:
+        """R-hat, effective sample sizes and trapped chains, with a verdict in plain words."""
+        return self.summary().diagnosis
+
+    def summary(self) -> Summary:
+        """A table of the occupied components, with intervals, the prior and the verdict."""
+        return self._summary
+
+    def quantities(self) -> Any:
+        """Iterate over the summary's quantities; each has a `name` and `draws` by chain."""
+        shown = np.flatnonzero(self.occupied.mean((0, 1)) >= 0.5).tolist()
+        own = component_quantities(self._aligned, self.occupied, self.column_labels, shown)
+        return chain([Quantity("log_likelihood", self.log_likelihood)], own)
+
+    def coclustering(self, rows: Any = None) -> Float[NDArray, "N N"]:
+        """Probability that two of the fitted rows share a component. `rows` indexes a subset."""
+        table = self._job.table
+        if rows is not None:
+            table = table.take(np.atleast_1d(np.arange(len(table.values))[rows]))
+        return partitions.coclustering(self._ensemble, table)
+
+    def partition(self, *, loss: str = "vi") -> Int[NDArray, " N"]:
+        """A cluster for each fitted row, of least expected `"vi"` or `"binder"` loss."""
+        term = as_choice(loss, "loss", partitions.LOSSES)
+        return partitions.partition(self._aligned, self._job.table, term)
+
+    def to_arviz(self, *, log_likelihood: bool = False) -> Any:
+        """For ArviZ. `log_likelihood=True` adds the pointwise values that `az.loo` needs."""
+        table, pointwise = self._job.table, None
+        if log_likelihood:
+            table = table.informative()
+            require_memory(
+                8 * self._ensemble.size * table.total_weight,
+                "The pointwise log-likelihood",
+                "Keep fewer draws.",
+            )
+            if table.weights is not None:
+                table = table.take(
+                    np.repeat(np.arange(len(table.values)), table.weights.astype(int))
+                )
+            pointwise = criteria.pointwise_log_likelihood(self._ensemble, table)
+        parameters = self.weights, self.means, self.covariances
+        return arviz_export.export(
+            parameters, self._trace.draws, self.column_labels, table.values, pointwise
+        )
+
+    def resume(self, n_draws: int, *, progress: bool | None = None) -> "Posterior":
+        """A new posterior with `n_draws` more in each chain, as if the run had never stopped."""
+        n_draws = as_count(n_draws, "n_draws")
+        return Posterior(self._job, self._job.resume(self._trace, n_draws, progress)).checked(
+            self.n_draws + n_draws
+        )
+
+    def plain_faults(self) -> list[str]:
+        """What a cheap look at the log-likelihood shows to be wrong; `diagnose` looks at everything."""
+        return quick_faults(self._trace.draws, self._n_parameters)
+
+    def checked(self, n_wanted: int) -> Self:
+        """Warn of an interruption, and of whatever a cheap look shows to be wrong."""
+        if self.n_draws < n_wanted:
+            message = f"Interrupted after {self.n_draws:,} of {n_wanted:,} draws. resume({n_wanted - self.n_draws}) finishes the run."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        if faults := self.plain_faults():
+            warnings.warn(" ".join(faults) + " See diagnose().", ConvergenceWarning, stacklevel=3)
         return self
 
     def __repr__(self) -> str:
         return (
-            f"Posterior: {text.count(self.n_components, 'component')}, "
-            f"{text.count(self.n_features, 'column')}, {self.covariance_type} covariances, "
-            f"{self._job.table.total_weight:,.10g} rows\n"
-            f"{text.count(self.n_chains, 'chain')} of {text.count(self.n_draws, 'draw')}, "
-            f"log-likelihood {self.log_likelihood.mean():.2f} (sd {self.log_likelihood.std():.2f})"
+            f"Posterior: {text.size(self.n_components, self.n_features)}, {self.covariance_type} "
+            f"covariances, {self._job.task.total_weight:,.10g} rows\n"
+            f"{self._length()} by {self.method} sampling, log-likelihood "
+            f"{self.log_likelihood.mean():.2f} (sd {self.log_likelihood.std():.2f})"
         )
+
+    @property
+    def _n_parameters(self) -> int:
+        return self._job.kernel.n_parameters(self.n_features)
+
+    @property
+    def _transition(self) -> Transition:
+        if self._trace.draws.transition is None:
+            raise AttributeError('Only method="hmc" has divergences and acceptance rates.')
+        return self._trace.draws.transition
+
+    @cached_property
+    def _orders(self) -> Int[NDArray, "C S K"] | None:
+        if self.n_components == 1 or self._job.task.problem.swappable is not None:
+            return None
+        return find_orders(self._ensemble, self._trace.draws.occupied, self.log_likelihood)
+
+    @cached_property
+    def _aligned(self) -> Ensemble:
+        if (orders := self._orders) is None:
+            return self._ensemble
+        parameters = Parameters(*(reorder(values, orders) for values in self._ensemble.parameters))
+        return replace(self._ensemble, parameters=parameters)
+
+    @cached_property
+    def _summary(self) -> Summary:
+        job, trace = self._job, self._trace
+        order = np.arange(self.n_chains) if trace.ancestry is None else trace.ancestry.order
+        probes = self._probes()
+
+        def measure(quantity: Quantity) -> tuple:
+            convergence = assess(quantity.draws, order)
+            return quantity.name, convergence, Row.of(quantity, convergence)
+
+        pending, measured = chain(probes, self.quantities()), []
+        while batch := list(islice(pending, 2 * cpu_count())):
+            measured += in_threads(measure, batch, cpu_count())
+        label_free = ["log_likelihood", *(probe.name for probe in probes)]
+        convergences = {name: convergence for name, convergence, _ in measured}
+        diagnosis = diagnose(
+            convergences, label_free, trace.draws, self._n_parameters, trace.ancestry
+        )
+        notes = self._occupancy_notes()
+        if job.kernel.prior_is_function:
+            notes.append("Prior: a NumPyro function.")
+        else:
+            notes.append(
+                describe_prior(
+                    job.kernel.structure, job.task.problem, trace.checkpoint.states.hyper
+                )
+            )
+        return Summary(
+            repr(self), {name: row for name, _, row in measured[len(probes) :]}, notes, diagnosis
+        )
+
+    def _probes(self) -> list[Quantity]:
+        """The mixture's density at a few typical rows, which no labelling affects."""
+        rows = self._job.task.overview.values
+        rows = np.where(
+            np.isnan(rows[:: len(rows) // 4 + 1]),
+            self._ensemble.units.centre,
+            rows[:: len(rows) // 4 + 1],
+        )
+        logs = predictive.member_log_densities(self._ensemble, rows).reshape(
+            self.n_chains, self.n_draws, -1
+        )
+        return [Quantity(f"log_density[probe {i}]", logs[..., i]) for i in range(len(rows))]
+
+    def _occupancy_notes(self) -> list[str]:
+        shares = (
+            np.bincount(self.n_occupied.ravel(), minlength=self.n_components + 1)
+            / self.n_occupied.size
+        )
+        if shares[-1] == 1:
+            return []
+        counts = ", ".join(
+            f"{count} in {shares[count]:.0%}" for count in np.flatnonzero(shares >= 0.005)
+        )
+        hidden = int((self.occupied.mean((0, 1)) < 0.5).sum())
+        note = f"Occupied components: {counts} of draws. Means and sds describe the draws in which their component holds rows."
+        return [
+            note + f" Left out as usually empty: {text.count(hidden, 'component')}." * (hidden > 0)
+        ]
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        job, task = self._job, self._job.task
+        settings = {
+            "method": self.method,
+            "kernel": job.kernel.settings(),
+            "prior_is_function": job.kernel.prior_is_function,
+            "thin": job.thin,
+            "dtype": task.dtype,
+            "n_rows": task.n_rows,
+            "total_weight": float(task.total_weight),
+        }
+        rows = {
+            "x": job.table.values,
+            "sample_weight": job.table.weights,
+            "labels": job.table.labels,
+        }
+        return settings, {**rows, "problem": task.problem, **self._trace._asdict()}

@@ -1,6 +1,7 @@
-"""Numbers and tables as plain text."""
+"""Numbers and tables as plain text and HTML."""
 
 from collections.abc import Sequence
+from html import escape
 
 import numpy as np
 
@@ -13,6 +14,28 @@ def number(value: float, spread: float) -> str:
 
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def size(n_components: int, n_columns: int) -> str:
+    return f"{count(n_components, 'component')}, {count(n_columns, 'column')}"
+
+
+def vector(values: np.ndarray, digits: int = 4) -> str:
+    shown = np.array2string(
+        np.squeeze(values),
+        formatter={"all": lambda v: f"{v:.{digits}g}"},
+        separator=", ",
+        threshold=16,
+    )
+    return " ".join(shown.split())
+
+
+def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", cells) for cells in rows)
+    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], n_left: int = 1) -> str:

@@ -1,0 +1,107 @@
+"""Give components the same meaning in every draw, by Stephens's relabelling algorithm.
+
+Each draw is permuted so that its classification probabilities at some points lie closest, in
+Kullback-Leibler divergence, to their average over draws. This tells components apart by anything
+that affects classification, and an empty component, however wild, counts for nothing.
+"""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.model import rows
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.data import Block, block_rows
+from jaxgmm.model.parameters import DEAD, Parameters
+from jaxgmm.model.precision import Arithmetic
+from jaxgmm.model.tiling import cpu_count
+from jaxgmm.numerics.programs import in_threads, program
+from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
+
+_REFERENCE_DRAWS = 512
+_MOST_ROUNDS = 20
+
+
+def find_orders(
+    ensemble: Ensemble, occupied: Bool[NDArray, "C S K"], log_likelihood: Float[NDArray, "C S"]
+) -> Int[NDArray, "C S K"]:
+    """For each draw, which of its components takes each place.
+
+    Places run over the usually occupied components first, each group by its first mean.
+    """
+    size = ensemble.n_components
+    n_points = int(np.clip(32 * size, 128, 1024))
+    group_size = max(2**17 // (n_points * size), 1)
+    n_reference = min(_REFERENCE_DRAWS, max(2**24 // (n_points * size), 16), ensemble.size)
+    chosen = np.linspace(0, ensemble.size - 1, n_reference).round().astype(int)
+    sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)
+    points = _probe_points(sample, in_use, n_points)
+    block = Block(block_rows(points, ensemble.units, n_points)[0], None)
+    classify = program(_classify, ensemble.structure, ensemble.arithmetic, threaded=True)
+
+    def probabilities(members: NDArray) -> Float[NDArray, "group K points"]:
+        parameters = ensemble.gather(ensemble.parameters, np.resize(members, group_size))
+        return np.asarray(classify(parameters, block))[: len(members)]
+
+    def groups(members: NDArray) -> list[NDArray]:
+        return np.split(members, range(group_size, len(members), group_size))
+
+    known = np.concatenate([probabilities(members) for members in groups(chosen)])
+    average, orders = known[ensemble.gather(log_likelihood, chosen).argmax()], None
+    for _ in range(_MOST_ROUNDS):
+        previous, orders = orders, _assign(known, average)
+        average = np.take_along_axis(known, orders[..., None], 1).mean(0)
+        if np.array_equal(previous, orders):
+            break
+    first_means = np.median(np.take_along_axis(sample.parameters.means[..., 0], orders, 1), 0)
+    average = average[
+        np.lexsort([first_means, np.take_along_axis(in_use, orders, 1).mean(0) < 0.5])
+    ]
+    everyone = groups(np.arange(ensemble.size))
+    found = in_threads(
+        lambda members: _assign(probabilities(members), average), everyone, cpu_count()
+    )
+    return np.concatenate(found).reshape(occupied.shape)
+
+
+def reorder(values: NDArray, orders: Int[NDArray, "C S K"]) -> NDArray:
+    """Permute the component axis of per-draw values. A tied covariance has nothing to permute."""
+    if values.shape[2] == 1:
+        return values
+    chains, draws = np.ogrid[: len(orders), : orders.shape[1]]
+    return values[chains[..., None], draws[..., None], orders]
+
+
+def _probe_points(sample: Ensemble, in_use: Bool[NDArray, "S K"], count: int) -> NDArray:
+    """Simulated rows, in which small components are over-represented and empty ones absent."""
+    log_weights = np.where(in_use, np.maximum(sample.parameters.log_weights, -50) / 2, DEAD)
+    evened = Ensemble(
+        sample.structure, sample.units, sample.parameters._replace(log_weights=log_weights)
+    )
+    return evened.simulate(count, np.random.default_rng(0))[0]
+
+
+def _classify(
+    structure: Structure, arithmetic: Arithmetic, parameters: Parameters, block: Block
+) -> Array:
+    scorers = jax.vmap(partial(rows.make_scorer, structure, arithmetic))(parameters)
+    return jax.vmap(lambda scorer: rows.score(structure, scorer, block).scores.probabilities)(
+        scorers
+    )
+
+
+def _assign(
+    probabilities: Float[NDArray, "S K points"], average: Float[NDArray, "K points"]
+) -> Int[NDArray, "S K"]:
+    from scipy.optimize import linear_sum_assignment  # a slow import, for runs that are summarised
+
+    gains = np.log(average + 1e-6) @ probabilities.swapaxes(1, 2)  # [draw, place, component]
+    places = gains.argmax(1)
+    orders = places.argsort(1).astype(np.int16)
+    # Where no two components prefer the same place, those places are the optimum.
+    contested = (np.sort(places, 1) != np.arange(places.shape[1])).any(1)
+    for draw in np.flatnonzero(contested):
+        orders[draw] = linear_sum_assignment(gains[draw], maximize=True)[1]
+    return orders

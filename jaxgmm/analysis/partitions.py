@@ -1,0 +1,153 @@
+"""Which rows belong together: pairwise probabilities, and one partition of least expected loss."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from scipy.special import xlogy
+
+from jaxgmm.analysis import predictive
+from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.model.table import Table
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.shapes import Float, Int, NDArray
+
+Term = Callable[[NDArray], NDArray]
+
+# Up to a constant, each loss is sum f(cluster sizes) - 2 E sum f(overlaps with the true clusters).
+LOSSES: dict[str, Term] = {"vi": lambda n: xlogy(n, np.maximum(n, 1e-300)), "binder": np.square}
+
+_PIECE_VALUES = 2**22
+_SPARE_CLUSTERS = 16
+
+
+def coclustering(ensemble: Ensemble, table: Table) -> Float[NDArray, "N N"]:
+    count = len(table.values)
+    advice = "Pass a subset, as coclustering(rows=...), or use partition()."
+    require_memory(16 * count**2, f"A co-clustering matrix of {count:,} rows", advice)
+    sample = ensemble.thinned(max(int(1e11 / ensemble.n_components / max(count, 100) ** 2), 200))
+    together = np.zeros((count, count))
+    for probabilities in _memberships(sample, table):
+        flat = probabilities.reshape(count, probabilities.shape[1] * sample.n_components)
+        together += flat @ flat.T
+    together /= sample.size
+    np.fill_diagonal(together, 1)
+    return np.minimum(together, 1, out=together)
+
+
+def partition(ensemble: Ensemble, table: Table, term: Term) -> Int[NDArray, " N"]:
+    """A local search over partitions, scored against sampled labellings. `ensemble` is aligned."""
+    count, size = len(table.values), ensemble.n_components
+    sample = ensemble.thinned(int(np.clip(2e7 / count, 100, 10_000)))
+    rng, labellings, totals = np.random.default_rng(0), [], np.zeros((count, size))
+    for probabilities in _memberships(sample, table):
+        totals += probabilities.sum(1)
+        passed = probabilities.cumsum(2)[..., :-1] < rng.random((*probabilities.shape[:2], 1))
+        labellings.append(passed.sum(2, dtype=np.int16))
+    weights = np.ones(count) if table.weights is None else table.weights
+    search = _Search(np.hstack(labellings), weights, size, term)
+    others = (
+        [search.labellings[:, s] for s in np.linspace(0, sample.size - 1, 8).astype(int)]
+        if count < 2000
+        else []
+    )
+    starts = [totals.argmax(1), *others]
+    best = min((search.descend(start.astype(int)) for start in starts), key=search.loss)
+    # Number the clusters as the components that they mostly come from.
+    clusters, labels = np.unique(best, return_inverse=True)
+    sources = [totals[best == cluster].sum(0).argmax() for cluster in clusters]
+    return np.lexsort([-np.bincount(labels), sources]).argsort()[labels]
+
+
+def _memberships(ensemble: Ensemble, table: Table) -> Iterator[Float[NDArray, "N few K"]]:
+    step = max(_PIECE_VALUES // max(len(table.values) * ensemble.n_components, 1), 1)
+    step = min(step, ensemble.size)
+    for first in range(0, ensemble.size, step):
+        # Always `step` members, so that one compiled shape serves.
+        members = ensemble.pick(np.arange(first, first + step) % ensemble.size)
+        probabilities = predictive.member_memberships(members, table.values)[
+            :, : ensemble.size - first
+        ]
+        if table.labels is not None:
+            known = table.labels >= 0
+            probabilities[known] = np.eye(ensemble.n_components)[table.labels[known], None]
+        yield probabilities
+
+
+class _Search:
+    def __init__(
+        self, labellings: Int[NDArray, "N S"], weights: Float[NDArray, " N"], size: int, term: Term
+    ) -> None:
+        self.labellings, self.weights, self.size, self.term = labellings, weights, size, term
+        self.draws = np.arange(labellings.shape[1])
+
+    def loss(self, labels: Int[NDArray, " N"]) -> float:
+        return float(self._cluster_losses(self._overlaps(labels)).sum())
+
+    def descend(self, labels: Int[NDArray, " N"]) -> Int[NDArray, " N"]:
+        """Move single rows and merge clusters, until neither lowers the loss."""
+        overlaps = self._overlaps(labels)
+        for _ in range(50):
+            moved = [self._move(row, labels, overlaps) for row in self._movable(labels, overlaps)]
+            if not self._merge(labels, overlaps) and not any(moved):
+                break
+        return labels
+
+    def _overlaps(self, labels: NDArray) -> Float[NDArray, "S K clusters"]:
+        width = self.size + _SPARE_CLUSTERS
+        cells = (
+            np.bincount(column.astype(int) * width + labels, self.weights, self.size * width)
+            for column in self.labellings.T
+        )
+        return np.array(list(cells)).reshape(-1, self.size, width)
+
+    def _cluster_losses(self, overlaps: Float[NDArray, "S K ..."]) -> NDArray:
+        return self.term(overlaps[0].sum(0)) - 2 * self.term(overlaps).sum(1).mean(0)
+
+    def _movable(self, labels: NDArray, overlaps: NDArray) -> Int[NDArray, " n"]:
+        """Rows that another cluster would suit better. Exact where every weight is 1."""
+        if len(labels) <= 200:
+            return np.arange(len(labels))
+        sizes = overlaps[0].sum(0)
+        live = np.flatnonzero((sizes > 0) | (np.arange(len(sizes)) == sizes.argmin()))
+        sizes, overlaps, own = (
+            sizes[live],
+            overlaps[..., live],
+            np.searchsorted(live, labels) % len(live),
+        )
+        joining, staying = (self.term(overlaps + 1 - d) - self.term(overlaps - d) for d in (0, 1))
+        costs, current = np.zeros((len(labels), len(live))), np.zeros(len(labels))
+        for s, column in enumerate(self.labellings.T):
+            costs += joining[s].take(column, axis=0)
+            current += staying[s][column, own]
+        costs = self.term(sizes + 1) - self.term(sizes) - 2 * costs / len(self.draws)
+        current = (self.term(sizes) - self.term(sizes - 1))[own] - 2 * current / len(self.draws)
+        costs[np.arange(len(labels)), own] = np.inf
+        return np.flatnonzero(costs.min(1) < current - 1e-9)
+
+    def _move(self, row: int, labels: NDArray, overlaps: NDArray) -> bool:
+        weight, old, components = self.weights[row], labels[row], self.labellings[row]
+        overlaps[self.draws, components, old] -= weight
+        sizes, shared = overlaps[0].sum(0), overlaps[self.draws, components]
+        costs = self.term(sizes + weight) - self.term(sizes)
+        costs -= 2 * (self.term(shared + weight) - self.term(shared)).mean(0)
+        labels[row] = costs.argmin() if costs.min() < costs[old] - 1e-9 else old
+        overlaps[self.draws, components, labels[row]] += weight
+        return labels[row] != old
+
+    def _merge(self, labels: NDArray, overlaps: NDArray) -> bool:
+        live, best = np.unique(labels), (-1e-9, 0, 0)
+        alone = self._cluster_losses(overlaps)
+        for a in live[:-1]:
+            others = live[live > a]
+            changes = (
+                self._cluster_losses(overlaps[..., [a]] + overlaps[..., others])
+                - alone[a]
+                - alone[others]
+            )
+            best = min(best, (changes.min(), a, others[changes.argmin()]))
+        _, a, b = best
+        if a != b:
+            labels[labels == b] = a
+            overlaps[..., a] += overlaps[..., b]
+            overlaps[..., b] = 0
+        return a != b

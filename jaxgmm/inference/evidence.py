@@ -1,0 +1,135 @@
+"""The log marginal likelihood, by sequential Monte Carlo over the rows.
+
+Particles are labellings of the rows seen so far. Each stage refreshes them by a collapsed Gibbs
+sweep, then labels the next rows one by one; the product of those rows' predictive densities is
+the particle's weight. Starting from the prior, this covers all K! labellings of a mode.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import special
+
+from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs, CollapsedState
+from jaxgmm.inference.collapsed_sweep import UNASSIGNED
+from jaxgmm.inference.driver import Driver, precision_message
+from jaxgmm.inference.sampler import prior_of
+from jaxgmm.inference.task import Task
+from jaxgmm.model.precision import TOLERANCE, Arithmetic
+from jaxgmm.model.prior import HYPER_SHAPE, Hyper
+from jaxgmm.model.problem import Problem
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.shapes import Array, Float, Int, NDArray
+
+N_POPULATIONS = 8
+_GROWTH = 1.15
+_BUDGET_NANOSECONDS = 2e10
+
+
+class Evidence(NamedTuple):
+    """A log marginal likelihood, and its standard error from independent populations."""
+
+    log_evidence: float
+    standard_error: float
+
+
+def affordable_particles(task: Task) -> int:
+    cost = task.kernel.step_cost(task.n_rows, task.rows.values.shape[1]) / (1 - 1 / _GROWTH)
+    return int(2 ** np.clip(np.round(np.log2(_BUDGET_NANOSECONDS / cost)), 8, 14))
+
+
+def estimate(task: Task, key: random.Key, n_particles: int) -> Evidence:
+    """`task.rows` should be in random order."""
+    each = max(n_particles // N_POPULATIONS, 2)
+    count, rng = each * N_POPULATIONS, np.random.default_rng(key)
+    require_memory(16 * count * task.n_rows, f"{count:,} particles", "Lower n_particles.")
+    driver = task.driver(count, "float64")
+    states = _prior_particles(driver, task.problem, count, rng)
+    totals, seen, rung = np.zeros(N_POPULATIONS), 0, 0
+    while seen < task.n_rows:
+        stop = min(max(int(seen * _GROWTH), seen + 1), task.n_rows)
+        inputs = (
+            rng.integers(2**32, size=(count, 2), dtype=np.uint32),
+            states,
+            np.tile(np.int32([seen, stop]), (count, 1)),
+        )
+        moved, log_weights, errors = driver.map(
+            _stage, (task.kernel.without_values(), driver.ladder[rung]), inputs
+        )
+        if not errors.max() <= TOLERANCE:
+            if (rung := rung + 1) == len(driver.ladder):
+                raise FloatingPointError(precision_message(driver.ladder[-1]))
+            continue
+        if task.problem.fixed.log_weights is None:
+            mass = states.hyper.concentration.sum(1)
+            log_weights -= special.gammaln(mass + stop) - special.gammaln(mass + seen)
+        log_weights = log_weights.reshape(N_POPULATIONS, each)
+        totals += special.logsumexp(log_weights, 1) - np.log(each)
+        states, seen = take(moved, _resample(log_weights, rng)), stop
+    value = special.logsumexp(totals) - np.log(N_POPULATIONS)
+    # Populations far apart make the usual error of a mean of ratios far too small.
+    error = max(np.exp(totals - value).std(ddof=1), totals.std(ddof=1)) / np.sqrt(N_POPULATIONS)
+    return Evidence(
+        float(value - task.n_rows * np.log(task.problem.columns.units.scale).sum()), float(error)
+    )
+
+
+def _prior_particles(
+    driver: Driver, problem: Problem, count: int, rng: np.random.Generator
+) -> CollapsedState:
+    prior, kernel = prior_of(problem), driver.kernel
+    copies = np.zeros(count, int)
+    concentration, mean_precision, scale = take(
+        take(jax.tree.map(np.asarray, prior.initial), None), copies
+    )
+    if prior.concentration_rate is not None:
+        concentration = concentration * rng.exponential(size=(count, 1))
+    if prior.mean_precision_rate is not None:
+        mean_precision = rng.gamma(HYPER_SHAPE, 1 / prior.mean_precision_rate, count)
+    if prior.scale_rate is not None:
+        above = special.gammaincc(HYPER_SHAPE, prior.scale_rate * prior.scale_floor)
+        drawn = (
+            special.gammainccinv(HYPER_SHAPE, above * (1 - rng.random((count, len(above)))))
+            / prior.scale_rate
+        )
+        scale = kernel.structure.from_diagonal(np.where(above > 0, drawn, prior.scale_floor))
+    blank = kernel.empty_parameters(problem)
+    parameters = blank._replace(
+        whitener=blank.whitener + kernel.structure.whitener(prior.initial.scale)
+    )
+    n_blocks, _, block_size = driver.problem.data.blocks.rows.shape
+    return CollapsedState(
+        take(take(parameters, None), copies),
+        Hyper(concentration, mean_precision, scale),
+        np.full((count, n_blocks * block_size), UNASSIGNED, np.int32),
+        np.zeros((count, kernel.n_components)),
+        np.zeros(count, np.int32),
+    )
+
+
+def _stage(static: tuple[CollapsedGibbs, Arithmetic], particles: tuple, problem: Problem) -> tuple:
+    kernel, arithmetic = static
+
+    def one(key: random.Key, state: CollapsedState, span: Array) -> tuple:
+        swept = kernel.sweep(key, state, problem, arithmetic, span)
+        return (
+            kernel.with_labels(key, state, problem, swept.labels, swept.statistics),
+            swept.log_predictive,
+            swept.error,
+        )
+
+    return jax.vmap(one)(*particles)
+
+
+def _resample(
+    log_weights: Float[NDArray, "populations each"], rng: np.random.Generator
+) -> Int[NDArray, " C"]:
+    """Systematic resampling within each population."""
+    n_populations, each = log_weights.shape
+    cumulative = special.softmax(log_weights, 1).cumsum(1)
+    points = (np.arange(each) + rng.random((n_populations, 1))) / each
+    chosen = np.minimum(list(map(np.searchsorted, cumulative, points)), each - 1)
+    return (chosen + each * np.arange(n_populations)[:, None]).ravel()

@@ -1,0 +1,272 @@
+"""Matplotlib figures. Each function draws on the `ax` or `fig` it is given, and returns it."""
+
+from itertools import islice
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jaxgmm.results.mixtures import Mixtures
+from jaxgmm.results.model import Model
+from jaxgmm.results.posterior import Posterior
+from jaxgmm.results.selection import CRITERIA, Selection
+from jaxgmm.shapes import Float, NDArray
+
+_MOST_POINTS, _MOST_DRAWS, _MOST_CHAINS, _MOST_PAIRS = 5000, 1000, 16, 10
+_MASSES = (0.99, 0.9, 0.7, 0.4)
+_INK = "0.15"
+
+
+def density(
+    model: Model,
+    x: Any = None,
+    *,
+    ax: Axes | None = None,
+    level: float | None = 0.95,
+    n_curves: int = 20,
+    color: str = "C0",
+    label: str | None = None,
+) -> Axes:
+    """The density in one column, or its contours in two, over the rows `x`.
+
+    For a posterior in one column, also `n_curves` single draws and the pointwise band at `level`.
+    Contours enclose 40, 70, 90 and 99% of the mass.
+    """
+    if model.n_features > 2:
+        raise ValueError(
+            "density draws one or two columns; use plot.pairs, or model.marginal(columns)."
+        )
+    ax, rows = ax or _new_axes(), _some_rows(model, x)
+    if model.n_features == 2:
+        _scatter(ax, rows, _colours(model, rows))
+        _contours(ax, model, rows)
+        _name_axes(ax, *model.column_labels)
+        return ax
+    grid = np.linspace(*_limits(model, rows)[:, 0], 400)
+    # Narrow components could fall between evenly spaced points.
+    grid = np.unique(np.r_[grid, np.clip(model.simulate(200, seed=0)[:, 0], grid[0], grid[-1])])
+    if isinstance(model, Mixtures):
+        if level is not None:
+            band = model.thinned(4 * _MOST_DRAWS).density_band(grid, level=level)
+            ax.fill_between(
+                grid, *band, color=color, alpha=0.18, lw=0, label=f"{100 * level:g}% band"
+            )
+        for draw in model.as_mixtures(n_curves) if n_curves else []:
+            ax.plot(
+                grid, np.exp(draw.log_density(grid)), color=color, alpha=0.25, lw=0.6, scaley=False
+            )
+    name = label or ("posterior predictive" if isinstance(model, Mixtures) else "density")
+    ax.plot(
+        grid,
+        np.exp(_lighter(model, 40 * _MOST_DRAWS).log_density(grid)),
+        color=color,
+        lw=2,
+        label=name,
+    )
+    ax.plot(
+        rows[:, 0],
+        np.full(len(rows), 0.015),
+        "|",
+        color=_INK,
+        alpha=0.6,
+        ms=8,
+        transform=ax.get_xaxis_transform(),
+    )
+    ax.set_ylim(0, None, auto=None)
+    ax.margins(x=0)
+    _name_axes(ax, model.column_labels[0], "density")
+    for entry in ax.legend(frameon=False).get_texts():
+        entry.set_parse_math(False)
+    return ax
+
+
+def clusters(model: Model, x: Any = None, *, ax: Axes | None = None, n_draws: int = 20) -> Axes:
+    """Two columns coloured by membership, with each component's 90% ellipse.
+
+    For a posterior, the ellipses of `n_draws` single draws show the uncertainty.
+    """
+    if model.n_features != 2:
+        raise ValueError("clusters draws two columns; use plot.pairs, or model.marginal(columns).")
+    ax, rows = ax or _new_axes(), _some_rows(model, x)
+    _scatter(ax, rows, _colours(model, rows))
+    _ellipses(ax, model, n_draws)
+    low, high = _limits(model, rows)
+    ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    _name_axes(ax, *model.column_labels)
+    return ax
+
+
+def pairs(model: Model, x: Any = None, *, fig: Figure | None = None) -> Figure:
+    """Each column's density, and below them each pair's rows and ellipses."""
+    size = model.n_features
+    if size > _MOST_PAIRS:
+        raise ValueError(
+            f"pairs draws up to {_MOST_PAIRS} columns; choose some with model.marginal(columns)."
+        )
+    rows, model = _some_rows(model, x), _lighter(model)
+    fig = fig or plt.figure(figsize=(2.2 * size + 0.6, 2.1 * size + 0.4), layout="constrained")
+    axes = fig.subplots(size, size, squeeze=False)
+    colours, (low, high), labels = _colours(model, rows), _limits(model, rows), model.column_labels
+    for (i, j), ax in np.ndenumerate(axes):
+        if j > i:
+            ax.remove()
+            continue
+        if i == j:
+            density(
+                model.marginal(j), rows[:, j], ax=ax, n_curves=0, color=_INK
+            ).get_legend().remove()  # type: ignore[union-attr]
+            ax.set_yticks([])
+        else:
+            _scatter(ax, rows[:, [j, i]], colours)
+            _ellipses(ax, model.marginal([j, i]), 8)
+            ax.set_ylim(low[i], high[i])
+        ax.set_xlim(low[j], high[j])
+        ax.tick_params(labelbottom=i == size - 1, labelleft=j == 0)
+        _name_axes(ax, labels[j] * (i == size - 1), labels[i] * (j == 0 and i > 0))
+    return fig
+
+
+def trace(post: Posterior, names: list[str] | None = None, *, fig: Figure | None = None) -> Figure:
+    """Traces of the first 16 chains, beside their marginal densities.
+
+    `names` are rows of the summary; by default, the first twelve that vary.
+    """
+    if names is None:
+        shown = list(islice((q for q in post.quantities() if np.ptp(q.draws) > 0), 12))
+    else:
+        found = {q.name: q for q in post.quantities() if q.name in names}
+        if unknown := [name for name in names if name not in found]:
+            raise ValueError(f"{unknown} are not rows of the summary, such as 'weight[0]'.")
+        shown = [found[name] for name in names]
+    fig = fig or plt.figure(figsize=(9, 1.25 * len(shown) + 0.6), layout="constrained")
+    axes = fig.subplots(len(shown), 2, squeeze=False, sharey="row", width_ratios=[4, 1])
+    for (left, right), (name, draws, _, meaningful) in zip(axes, shown, strict=True):
+        draws = (draws if meaningful is None else np.where(meaningful, draws, np.nan))[
+            :_MOST_CHAINS
+        ]
+        steps = np.arange(0, draws.shape[1], draws.shape[1] // 2000 + 1)
+        left.plot(steps, draws[:, steps].T, lw=0.5, alpha=0.7)
+        edges = np.histogram_bin_edges(draws[np.isfinite(draws)], 40)
+        for k, chain in enumerate(draws):
+            right.plot(
+                np.histogram(chain, edges)[0] / len(chain),
+                (edges[1:] + edges[:-1]) / 2,
+                lw=0.8,
+                color=f"C{k}",
+            )
+        left.set_title(name, loc="left", fontsize="medium", parse_math=False)
+        left.margins(x=0)
+        right.set_xticks([])
+        _name_axes(left, "draw" * (left is axes[-1, 0]), "")
+        _name_axes(right, "density" * (left is axes[-1, 0]), "")
+    return fig
+
+
+def coclustering(post: Posterior, *, ax: Axes | None = None, n_rows: int = 500) -> Axes:
+    """The chance that two rows share a component, for up to `n_rows` rows sorted by cluster."""
+    ax, labels = ax or _new_axes(), post.partition()
+    order = np.argsort(labels, kind="stable")[:: -(-len(labels) // n_rows)]
+    matrix = post.coclustering(order)
+    # Within a cluster, rows that lean towards later clusters go last.
+    within = np.lexsort([matrix @ labels[order] / matrix.sum(1), labels[order]])
+    image = ax.imshow(
+        matrix[np.ix_(within, within)], vmin=0, vmax=1, cmap="Blues", interpolation="nearest"
+    )
+    ax.figure.colorbar(image, ax=ax, label="probability of sharing a component")
+    ax.set(xlabel="rows, sorted by cluster", ylabel="rows, sorted by cluster")
+    return ax
+
+
+def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
+    """Scores against the number of components, with bars of two standard errors."""
+    ax = ax or _new_axes()
+    for name in dict.fromkeys(c.covariance_type for c in result.candidates):
+        counts, scores, errors = np.array(
+            [c[1:] for c in result.candidates if c.covariance_type == name]
+        ).T
+        ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), marker="o", ms=4, label=name)
+    ax.plot(
+        result.n_components, result.choice.score, "o", ms=12, mfc="none", color=_INK, label="best"
+    )
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False)
+    _name_axes(ax, "components", CRITERIA[result.criterion].title)
+    return ax
+
+
+def _new_axes() -> Axes:
+    return plt.subplots(figsize=(7, 4.6), layout="constrained")[1]
+
+
+def _name_axes(ax: Axes, horizontal: str, vertical: str) -> None:
+    ax.set_xlabel(horizontal, parse_math=False)
+    ax.set_ylabel(vertical, parse_math=False)
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def _lighter(model: Model, n_draws: int = _MOST_DRAWS) -> Model:
+    is_long = isinstance(model, Mixtures) and model.n_chains * model.n_draws > n_draws
+    return model.thinned(n_draws) if is_long else model  # type: ignore[attr-defined]
+
+
+def _some_rows(model: Model, x: Any) -> Float[NDArray, "N D"]:
+    if x is None:
+        return np.empty((0, model.n_features))
+    rows = model.read_rows(x)
+    return (
+        rows
+        if len(rows) <= _MOST_POINTS
+        else np.random.default_rng(0).choice(rows, _MOST_POINTS, replace=False)
+    )
+
+
+def _limits(model: Model, rows: NDArray) -> Float[NDArray, "2 D"]:
+    """Around the rows if there are any: a vague prior's empty components reach absurdly far."""
+    if not np.isfinite(rows).any(0).all() or not (np.nanmax(rows, 0) > np.nanmin(rows, 0)).all():
+        rows = np.quantile(model.simulate(4000, seed=0), [0.01, 0.99], axis=0)
+    low, high = np.nanmin(rows, 0), np.nanmax(rows, 0)
+    return np.array([low - 0.13 * (high - low), high + 0.13 * (high - low)])
+
+
+def _palette(count: int) -> Float[NDArray, "K 3"]:
+    colours = plt.colormaps["tab20"](np.r_[0:20:2, 1:20:2])[:, :3]
+    return colours[np.arange(count) % len(colours)]
+
+
+def _colours(model: Model, rows: NDArray) -> Float[NDArray, "N 3"]:
+    return np.clip(_lighter(model).predict_proba(rows) @ _palette(model.n_components), 0, 1)
+
+
+def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
+    ax.scatter(*rows.T, c=colours, s=np.clip(4000 / max(len(rows), 1), 3, 20), lw=0, alpha=0.85)
+
+
+def _contours(ax: Axes, model: Model, rows: NDArray) -> None:
+    model = _lighter(model)
+    grid = np.meshgrid(*np.linspace(*_limits(model, rows), 120).T)
+    heights = model.log_density(np.reshape(grid, (2, -1)).T).reshape(grid[0].shape)
+    levels = np.quantile(model.log_density(model.simulate(4000, seed=0)), 1 - np.array(_MASSES))
+    ax.contour(
+        *grid,
+        heights,
+        levels,
+        colors=_INK,
+        linewidths=np.linspace(0.5, 1.2, len(levels)),
+        linestyles="solid",
+    )
+
+
+def _ellipses(ax: Axes, model: Model, n_draws: int) -> None:
+    draws = model.as_mixtures(n_draws) if isinstance(model, Mixtures) else [model]
+    angles = np.linspace(0, 2 * np.pi, 100)
+    circle = np.sqrt(-2 * np.log(0.1)) * np.array([np.cos(angles), np.sin(angles)])
+    style = {"lw": 0.7, "alpha": 0.4} if len(draws) > 1 else {"lw": 1.8}
+    for draw in draws:
+        for k, colour in enumerate(_palette(model.n_components)):
+            if draw.weights[k] > 0.02 / model.n_components:
+                variances, directions = np.linalg.eigh(draw.covariances[k])
+                outline = draw.means[k, :, None] + directions * np.sqrt(abs(variances)) @ circle
+                ax.plot(*outline, color=colour, **style)

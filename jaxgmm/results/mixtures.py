@@ -1,0 +1,61 @@
+"""One mixture for each posterior draw."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxgmm.analysis import predictive
+from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.model.validation import as_count, as_number
+from jaxgmm.numerics.arrays import take
+from jaxgmm.results import text
+from jaxgmm.results.mixture import Mixture, mixture_of
+from jaxgmm.results.model import Model
+from jaxgmm.shapes import Float, NDArray
+
+
+class Mixtures(Model):
+    """Parameters have axes `[chain, draw, ...]`, and predictions average over the draws."""
+
+    kind = "mixtures"
+
+    @property
+    def n_chains(self) -> int:
+        return self._ensemble.shape[0]
+
+    @property
+    def n_draws(self) -> int:
+        return self._ensemble.shape[1]
+
+    def density_band(
+        self, x: Any, *, level: float = 0.95
+    ) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
+        """Lower and upper ends of the equal-tailed credible interval of the density at each row."""
+        level, rows = as_number(level, "level", 0, 1), self.read_rows(x)
+        band = np.empty((2, len(rows)))
+        for part in predictive.row_pieces(self._ensemble, len(rows)):
+            logs = predictive.member_log_densities(self._ensemble, rows[part])
+            band[:, part] = np.quantile(
+                np.exp(logs.T, order="C"), [(1 - level) / 2, (1 + level) / 2], axis=1
+            )
+        return band[0], band[1]
+
+    def thinned(self, n_draws: int) -> "Mixtures":
+        """At most `n_draws` evenly spread draws, as one chain: for quicker predictions on many rows."""
+        picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
+        return Mixtures(replace(picked, parameters=take(picked.parameters, None)), self.columns)
+
+    def as_mixtures(self, n_draws: int) -> list[Mixture]:
+        """At most `n_draws` evenly spread draws, each as a `Mixture`."""
+        picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
+        return [mixture_of(picked.pick(i), self.columns) for i in range(picked.size)]
+
+    def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixtures":
+        return Mixtures(ensemble, columns)
+
+    def __repr__(self) -> str:
+        return f"Mixtures: {text.size(self.n_components, self.n_features)}, {self._length()}"
+
+    def _length(self) -> str:
+        return f"{text.count(self.n_chains, 'chain')} of {text.count(self.n_draws, 'draw')}"

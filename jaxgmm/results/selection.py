@@ -1,0 +1,141 @@
+"""A comparison of models."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.results import text
+from jaxgmm.results.fit import Fit
+from jaxgmm.results.posterior import Posterior
+
+
+class Criterion(NamedTuple):
+    title: str
+    sign: int
+    """1 if higher is better, -1 if lower."""
+    decisive_gap: float
+    """A lead smaller than this, beyond its error, settles nothing."""
+
+
+# Odds of 20 to 1 are 3 on the log scale, and 6 on BIC's.
+CRITERIA = {
+    "bic": Criterion("BIC", -1, 6),
+    "icl": Criterion("ICL", -1, 6),
+    "loo": Criterion("leave-one-out log density", 1, 1),
+    "evidence": Criterion("log evidence", 1, 3),
+}
+
+
+class Candidate(NamedTuple):
+    covariance_type: str
+    n_components: int
+    score: float
+    """NaN if the model could not be fitted."""
+    error: float = np.nan
+    """The standard error of the score's difference from the best one's, where there is one."""
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """What `select` found.
+
+    Attributes
+    ----------
+    n_components, covariance_type
+        The choice.
+    best : Fit or Posterior
+        The chosen model: a `Fit` for BIC and ICL, a `Posterior` otherwise.
+    scores, errors : dict
+        By number of components, for the chosen covariance type.
+    candidates : list
+        Every model's `covariance_type`, `n_components`, `score` and `error`.
+    settled : bool
+        Whether the data clearly favour the choice.
+    """
+
+    criterion: str
+    candidates: list[Candidate]
+    choice: Candidate
+    best: Fit | Posterior
+
+    @property
+    def n_components(self) -> int:
+        return self.choice.n_components
+
+    @property
+    def covariance_type(self) -> str:
+        return self.choice.covariance_type
+
+    @property
+    def scores(self) -> dict[int, float]:
+        return {
+            c.n_components: c.score
+            for c in self.candidates
+            if c.covariance_type == self.covariance_type
+        }
+
+    @property
+    def errors(self) -> dict[int, float]:
+        return {
+            c.n_components: c.error
+            for c in self.candidates
+            if c.covariance_type == self.covariance_type
+        }
+
+    @property
+    def rivals(self) -> list[Candidate]:
+        """Other models that the data do not rule out. Those equal to the choice do not count."""
+        gap = CRITERIA[self.criterion].decisive_gap
+        return [
+            c
+            for c in self.candidates
+            if c is not self.choice
+            and abs(c.score - self.choice.score) < gap + 2 * np.nan_to_num(c.error)
+            and not (
+                c.n_components == self.n_components
+                and np.isclose(c.score, self.choice.score, rtol=1e-7)
+            )
+        ]
+
+    @property
+    def settled(self) -> bool:
+        return not self.rivals
+
+    @property
+    def verdict(self) -> str:
+        several_types = len({c.covariance_type for c in self.candidates}) > 1
+
+        def named(c: Candidate) -> str:
+            return f"K={c.n_components}" + f" ({c.covariance_type})" * several_types
+
+        verdict = f"The data clearly favour {named(self.choice)}."
+        if self.rivals:
+            verdict = f"The data do not settle the question: {named(self.choice)} scores best, but not clearly better than {', '.join(map(named, self.rivals))}."
+        if len(self.scores) > 1 and self.n_components == max(self.scores):
+            verdict += " It is the largest K tried, so a larger one may score better still."
+        if any(np.isnan(c.score) for c in self.candidates):
+            verdict += " Where no score is shown, every EM run was singular."
+        return verdict
+
+    def __repr__(self) -> str:
+        return f"{self._title()}\n\n{text.table(*self._cells())}\n\n{self.verdict}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self._title()}</p>{text.html_table(*self._cells())}<p>{self.verdict}</p>"
+
+    def _title(self) -> str:
+        title, sign, _ = CRITERIA[self.criterion]
+        return f"Selection by {title} ({'higher' if sign > 0 else 'lower'} is better)"
+
+    def _cells(self) -> tuple[list[str], list[list[str]]]:
+        rows = [
+            [c.covariance_type, str(c.n_components)]
+            + [
+                "" if np.isnan(v) else f"{v:.2f}"
+                for v in (c.score, c.score - self.choice.score, c.error)
+            ]
+            + ["best" * (c is self.choice)]
+            for c in self.candidates
+        ]
+        return ["covariances", "K", "score", "difference", "error", ""], rows

@@ -1,0 +1,151 @@
+"""A posterior as a table, in text and HTML."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.analysis.convergence import Convergence
+from jaxgmm.analysis.diagnosis import Diagnosis
+from jaxgmm.analysis.quantities import Quantity
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.prior import Hyper
+from jaxgmm.model.problem import Problem
+from jaxgmm.results import text
+
+QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
+_SHOWN_ROWS = 120
+
+
+class Row(NamedTuple):
+    mean: float
+    sd: float
+    quantiles: tuple[float, ...]
+    """At 2.5, 25, 50, 75 and 97.5%."""
+    mcse: float
+    ess_bulk: float
+    ess_tail: float
+    rhat: float
+
+    @classmethod
+    def of(cls, quantity: Quantity, convergence: Convergence) -> "Row":
+        draws, mcse = quantity.draws, convergence.mcse
+        if quantity.meaningful is not None and not quantity.meaningful.all():
+            draws = draws[quantity.meaningful]
+            mcse = draws.std() / np.sqrt(convergence.ess_bulk * quantity.meaningful.mean())
+        sd = draws.std(ddof=1) if np.ptp(draws) else 0.0
+        quantiles = tuple(np.quantile(draws, QUANTILES).tolist())
+        return cls(
+            float(draws.mean()),
+            float(sd),
+            quantiles,
+            float(mcse),
+            convergence.ess_bulk,
+            convergence.ess_tail,
+            convergence.rhat,
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Summary(Mapping[str, Row]):
+    """Print it, or look a row up by name, as in ``summary["weight[0]"].mean``."""
+
+    title: str
+    rows: dict[str, Row]
+    notes: list[str]
+    diagnosis: Diagnosis
+
+    def __getitem__(self, name: str) -> Row:
+        return self.rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        paragraphs = "\n".join(textwrap.fill(note, 100) for note in self._paragraphs())
+        return f"{self.title}\n\n{text.table(*self._cells())}\n\n{paragraphs}"
+
+    def _repr_html_(self) -> str:
+        paragraphs = "".join(f"<p>{escape(note)}</p>" for note in self._paragraphs())
+        title = escape(self.title).replace("\n", "<br>")
+        # The classes keep MathJax from reading dollar signs in column names.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{title}</p>{text.html_table(*self._cells())}{paragraphs}</div>'
+
+    def _paragraphs(self) -> list[str]:
+        hidden = len(self.rows) - _SHOWN_ROWS
+        return [f"{hidden:,} more rows are in .rows."] * (hidden > 0) + [
+            *self.notes,
+            self.diagnosis.verdict,
+        ]
+
+    def _cells(self) -> tuple[list[str], list[list[str]]]:
+        header = [
+            "",
+            "mean",
+            "sd",
+            *(f"{100 * q:g}%" for q in QUANTILES),
+            "mcse",
+            "ess",
+            "ess tail",
+            "r-hat",
+        ]
+        formats = (".2g", ",.0f", ",.0f", ".3f")
+        cells = [
+            [
+                name,
+                text.number(row.mean, row.sd),
+                text.number(row.sd, row.sd),
+                *(text.number(q, row.sd) for q in row.quantiles),
+            ]
+            + [
+                "" if np.isnan(value) else format(value, spec)
+                for value, spec in zip(row[3:], formats, strict=True)
+            ]
+            for name, row in list(self.rows.items())[:_SHOWN_ROWS]
+        ]
+        return header, cells
+
+
+def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> str:
+    """In the data's units. A learned value is given as its median over the chains' last states."""
+    prior, units, fixed = problem.prior, problem.columns.units, problem.fixed
+    assert prior is not None
+
+    def shown(name: str, values: np.ndarray, rate: object = None) -> str:
+        return (
+            f"{name} {text.vector(values)}"
+            if rate is None
+            else f"{name} learned (about {text.vector(values, 2)})"
+        )
+
+    def collapsed(values: np.ndarray) -> np.ndarray:
+        return values[0] if (values == values[0]).all() else values
+
+    concentration, mean_precision, scale = (np.median(values, axis=0) for values in reached)
+    parts = ["fixed weights"]
+    if fixed.log_weights is None:
+        parts = [shown("concentration", collapsed(concentration), prior.concentration_rate)]
+    if fixed.means is None:
+        parts += [
+            shown("mean", collapsed(units.restore(prior.mean))),
+            shown("mean_precision", mean_precision, prior.mean_precision_rate),
+        ]
+    else:
+        parts.append("fixed means")
+    if fixed.whitener is None:
+        is_diagonal = np.count_nonzero(scale) == len(scale)
+        scale = (
+            structure.diagonal(scale) * units.scale**2
+            if is_diagonal
+            else scale * np.outer(units.scale, units.scale)
+        )
+        parts += [shown("dof", prior.dof), shown("scale", scale, prior.scale_rate)]
+    else:
+        parts.append("fixed covariances")
+    return f"Prior: {', '.join(parts)}."

@@ -1,0 +1,266 @@
+"""scikit-learn estimators over `jaxgmm.fit` and `jaxgmm.sample`."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from sklearn import exceptions
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxgmm.analysis.diagnosis import ConvergenceWarning
+from jaxgmm.api import calls
+from jaxgmm.inference.em import EM
+from jaxgmm.model.problem import SingularError
+from jaxgmm.model.validation import as_choice, as_count, as_floats
+from jaxgmm.results.fit import Fit
+from jaxgmm.results.mixture import Mixture
+from jaxgmm.results.model import Model
+from jaxgmm.shapes import Float, Int, NDArray
+
+_SEEDING = {
+    "varied": "varied",
+    "kmeans": "k-means++",
+    "k-means++": "k-means++",
+    "random": "rows",
+    "random_from_data": "rows",
+}
+_LAST_RESORT_RIDGE = 1e-6
+
+
+class _Estimator(DensityMixin, BaseEstimator):
+    covariance_type: str
+    random_state: Any
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Estimate the mixture. `y` is ignored."""
+        raise NotImplementedError
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Int[NDArray, " N"]:
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def predict(self, X: Any) -> Int[NDArray, " N"]:
+        return self.predict_proba(X).argmax(1)
+
+    def predict_proba(self, X: Any) -> Float[NDArray, "N K"]:
+        return self._model().predict_proba(self._read(X))
+
+    def score_samples(self, X: Any) -> Float[NDArray, " N"]:
+        return self._model().log_density(self._read(X))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Mean log density of the rows."""
+        return float(np.average(self.score_samples(X), weights=sample_weight))
+
+    def sample(self, n_samples: int = 1) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
+        """Simulated rows and their components, in random order."""
+        return self._model().simulate_labelled(as_count(n_samples, "n_samples"), seed=self._seed())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _model(self) -> Model:
+        raise NotImplementedError
+
+    def _read(self, X: Any, fitting: bool = False, reset: bool = False) -> Float[NDArray, "N D"]:
+        return validate_data(
+            self,
+            X,
+            dtype=np.float64,
+            ensure_all_finite="allow-nan",
+            ensure_min_samples=1 + fitting,
+            reset=reset,
+        )
+
+    def _seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _set_parameters(self, weights: NDArray, means: NDArray, covariances: NDArray) -> None:
+        self.weights_, self.means_ = np.array(weights), np.array(means)
+        roots = np.linalg.inv(np.linalg.cholesky(covariances).swapaxes(1, 2))
+        matrices = covariances, roots, roots @ roots.swapaxes(1, 2)
+        self.covariances_, self.precisions_cholesky_, self.precisions_ = (
+            np.array(self._compact(m)) for m in matrices
+        )
+
+    def _compact(self, dense: Float[NDArray, "K D D"]) -> NDArray:
+        forms = {
+            "full": dense,
+            "tied": dense[0],
+            "diag": dense.diagonal(0, 1, 2),
+            "spherical": dense[:, 0, 0],
+        }
+        return forms[self.covariance_type]
+
+    def _dense(self, compact: NDArray) -> NDArray:
+        if self.covariance_type in ("full", "tied"):
+            return compact
+        return compact.reshape(len(compact), -1, 1) * np.eye(self.n_features_in_)
+
+
+class GaussianMixture(_Estimator):
+    """A replacement for `sklearn.mixture.GaussianMixture`, with its arguments and attributes.
+
+    The defaults are those of `jaxgmm.fit`: many varied restarts, a tight tolerance, and no ridge
+    unless every restart is singular. docs/sklearn.md lists all differences.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: str = "full",
+        tol: float = 1e-8,
+        reg_covar: float | None = None,
+        max_iter: int = 2000,
+        n_init: int | None = None,
+        init_params: str = "varied",
+        weights_init: Any = None,
+        means_init: Any = None,
+        precisions_init: Any = None,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.tol = tol
+        self.reg_covar = reg_covar
+        self.max_iter = max_iter
+        self.n_init = n_init
+        self.init_params = init_params
+        self.weights_init = weights_init
+        self.means_init = means_init
+        self.precisions_init = precisions_init
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.verbose_interval = verbose_interval
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        start = self._model() if self.warm_start and hasattr(self, "converged_") else None
+        x = self._read(X, fitting=True, reset=start is None)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            try:
+                fit = self._fit(x, sample_weight, start, self.reg_covar or 0)
+            except SingularError:
+                if self.reg_covar is not None:
+                    raise
+                variances = np.nanvar(x, axis=0)
+                fit = self._fit(
+                    x,
+                    sample_weight,
+                    start,
+                    _LAST_RESORT_RIDGE * np.where(variances > 0, variances, 1),
+                )
+        self._set_parameters(fit.weights, fit.means, fit.covariances)
+        self.converged_, self.n_iter_ = fit.converged, max(fit.n_iter, min(self.max_iter, 1))
+        self.lower_bounds_ = (fit.history[-max(self.n_iter_, 1) :] / fit.n_rows).tolist()
+        self.lower_bound_ = self.lower_bounds_[-1]
+        if self.verbose:
+            for step in range(0, fit.n_iter + 1, self.verbose_interval):
+                print(f"Step {step}: mean log-likelihood {fit.history[step] / fit.n_rows:.5f}")
+        if not fit.converged and self.max_iter > 0:
+            message = "The best restart did not converge; raise max_iter or tol."
+            warnings.warn(message, exceptions.ConvergenceWarning, stacklevel=2)
+        return self
+
+    def bic(self, X: Any) -> float:
+        """Bayesian information criterion on these rows; lower is better."""
+        scores = self.score_samples(X)
+        return float(self._n_parameters() * np.log(len(scores)) - 2 * scores.sum())
+
+    def aic(self, X: Any) -> float:
+        """Akaike information criterion on these rows; lower is better."""
+        return float(-2 * self.score_samples(X).sum() + 2 * self._n_parameters())
+
+    def _n_parameters(self) -> int:
+        return EM(self.n_components, covariance_type=self.covariance_type).n_parameters(
+            self.n_features_in_
+        )
+
+    def _model(self) -> Mixture:
+        check_is_fitted(self, "means_")
+        return Mixture(self.weights_, self.means_, self._dense(self.covariances_))
+
+    def _fit(self, x: NDArray, sample_weight: Any, start: Mixture | None, reg_covar: Any) -> Fit:
+        options = {
+            "covariance_type": self.covariance_type,
+            "sample_weight": sample_weight,
+            "reg_covar": reg_covar,
+            "seed": self._seed(),
+            "progress": bool(self.verbose),
+        }
+        starts = {
+            "n_init": self.n_init,
+            "seeding": as_choice(self.init_params, "init_params", _SEEDING),
+        }
+        given = {"weights": self.weights_init, "means": self.means_init}
+        if self.precisions_init is not None:
+            given["covariances"] = np.linalg.inv(
+                self._dense(as_floats(self.precisions_init, "precisions_init"))
+            )
+        given = {name: value for name, value in given.items() if value is not None}
+        if start is None and len(given) == 3:
+            start = Mixture(**given)
+        elif start is None and given:  # a short run around the given parts supplies the others
+            start = calls.fit(
+                x, self.n_components, fixed=given, tol=0, max_iter=2, **starts, **options
+            )
+        options |= starts if start is None else {"init": start}
+        return calls.fit(x, self.n_components, tol=self.tol, max_iter=self.max_iter, **options)
+
+
+class GibbsGaussianMixture(_Estimator):
+    """The sampling twin of `GaussianMixture`; its arguments are those of `jaxgmm.sample`.
+
+    Predictions average over the posterior, which is `posterior_`. `weights_`, `means_` and
+    `covariances_` are posterior means, over the draws in which a component holds rows.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: str = "full",
+        method: str = "blocked",
+        prior: Any = None,
+        n_chains: int = 8,
+        n_warmup: int = 500,
+        n_draws: int = 1000,
+        thin: int = 1,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.method = method
+        self.prior = prior
+        self.n_chains = n_chains
+        self.n_warmup = n_warmup
+        self.n_draws = n_draws
+        self.thin = thin
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        options = self.get_params(deep=False)
+        del options["random_state"]
+        options |= {"seed": self._seed(), "progress": bool(options.pop("verbose"))}
+        x = self._read(X, fitting=True, reset=True)
+        self.posterior_ = post = calls.sample(x, sample_weight=sample_weight, **options)
+        used = post.occupied | ~post.occupied.any((0, 1))
+        means = post.means.mean((0, 1), where=used[..., None])
+        covariances = post.covariances.mean(
+            (0, 1), where=used[..., None, None] | (self.covariance_type == "tied")
+        )
+        self._set_parameters(post.weights.mean((0, 1)), means, covariances)
+        return self
+
+    def _model(self) -> Model:
+        check_is_fitted(self, "posterior_")
+        return self.posterior_

@@ -1,0 +1,41 @@
+"""Run by test_devices.py with three simulated devices."""
+
+import sys
+
+import exact
+import jax
+import numpy as np
+from helpers import blobs
+
+import jaxgmm as gm
+
+assert jax.device_count() == 3
+
+if sys.argv[1] == "chains":
+    x = blobs([[0, 0], [3, 1]])
+    one, three = (gm.sample(x, 2, n_chains=7, n_warmup=10, n_draws=40, devices=n) for n in (1, 3))
+    assert three._job.task.driver(7).placement.axis == "chains"
+    np.testing.assert_allclose(three.log_likelihood, one.log_likelihood)
+    assert len(np.unique(three.log_likelihood[:, -1])) == 7
+    np.testing.assert_allclose(three.resume(5).means, one.resume(5).means)
+    post = gm.sample(
+        exact.X, 3, method="collapsed", prior=exact.PRIOR, n_chains=100, devices=jax.devices()
+    )
+    assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) < 4.5
+else:
+    x = blobs([[0, 0], [2, 1]], size=25_001)
+    start = gm.Mixture([0.4, 0.6], [[0, 0], [3, 1]], np.eye(2))
+    one, three = (
+        gm.fit(x, 2, init=start, tol=0, max_iter=10, dtype="float64", devices=n) for n in (1, 3)
+    )
+    np.testing.assert_allclose(three.history, one.history, rtol=1e-10)
+    np.testing.assert_allclose(three.covariances, one.covariances, atol=1e-10)
+    # With identical components a label depends only on its uniform, so shards that shared their
+    # draws would make the weights take steps that are too long.
+    fixed = {"means": [[0, 0], [0, 0]], "covariances": np.eye(2)}
+    post = gm.sample(x, 2, fixed=fixed, init=start, n_chains=2, n_warmup=0, n_draws=1500, devices=3)
+    assert post._job.task.driver(2).placement.axis == "rows"
+    weights = np.exp(post._trace.draws.parameters.log_weights[..., 0])
+    steps = np.diff(weights) / np.sqrt(2 * weights * (1 - weights) / len(x))[:, :-1]
+    assert abs(steps.std() - 1) < 0.06, steps.std()
+print("all checked")

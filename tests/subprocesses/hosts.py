@@ -1,0 +1,31 @@
+"""Run twice by test_devices.py, as two hosts on loopback that hold different clusters."""
+
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+from helpers import blobs
+from jaxlib import _jax
+
+import jaxgmm as gm
+
+rank, address = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
+# Gloo would otherwise listen on whatever address the host name has.
+_jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+
+whole = blobs([[0, 0], [6, 1], [0, 9]], size=2000) + 1e6
+whole[:10, 0] = np.nan  # only the first host has gaps
+own = np.split(whole, [2301])[rank]
+
+fit = gm.fit(own, 3, devices=jax.devices())
+assert fit.n_rows == 6000
+np.testing.assert_allclose(fit.log_likelihood, fit.log_density(whole).sum(), atol=0.01)
+np.testing.assert_allclose(fit.weights, 1 / 3, atol=0.005)
+
+post = gm.sample(own, 3, n_chains=3, n_warmup=50, n_draws=300, seed=None, devices=jax.devices())
+np.testing.assert_allclose(post.log_likelihood.mean(), fit.log_likelihood - 17 / 2, atol=1)
+np.testing.assert_allclose(post.weights.std((0, 1)), np.sqrt(2 / 9 / 6000), rtol=0.15)
+np.testing.assert_allclose(post._job.task.problem.columns.units.scale, np.nanstd(whole, 0))
+print("all checked")

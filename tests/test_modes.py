@@ -1,0 +1,91 @@
+"""Finding the right mode, moving between modes, and an unknown number of components."""
+
+import exact
+import geweke
+import numpy as np
+import pytest
+from helpers import blobs, load
+
+import jaxgmm as gm
+from jaxgmm.inference import sampling
+
+# Three groups and two components: the middle group joins one side or the other, and never moves.
+GROUPS = np.array([-10.1, -9.9, -10.0, 0.4, 0.6, 0.5, 9.9, 10.1, 10.0])[:, None]
+TIGHT = gm.Prior(1, [0], 1e-4, 1, [[0.01]])
+
+
+def twenty_clusters(n_columns, seed):
+    rng = np.random.default_rng(seed)
+    weights = np.geomspace(1, 20, 20)
+    if n_columns == 2:
+        means = (
+            7 * np.stack(np.divmod(rng.permutation(30)[:20], 6), axis=1)
+            + rng.normal(size=(20, 2)) / 2
+        )
+    else:
+        means = 2.5 * rng.normal(size=(20, n_columns))
+    a = rng.normal(size=(20, n_columns, n_columns))
+    return gm.Mixture(
+        weights / weights.sum(), means, (a @ a.swapaxes(1, 2) / n_columns + np.eye(n_columns)) / 2
+    )
+
+
+def test_every_chain_finds_the_main_gvhd_mode():
+    x = load("gvhd_pos.csv", ["CD4", "CD8b", "CD3", "CD8"])
+    runs = [gm.sample(x, 5, seed=seed, n_warmup=100, n_draws=100) for seed in range(20)]
+    assert sum(abs(post.log_likelihood.mean(1) + 209_490).max() < 15 for post in runs) >= 19
+
+
+@pytest.mark.parametrize("n_columns", [2, 10])
+def test_every_chain_finds_twenty_unequal_clusters(n_columns):
+    truth = twenty_clusters(n_columns, seed=0)
+    x = truth.simulate(10_000, seed=0)
+    post = gm.sample(x, 20, n_warmup=20, n_draws=20)
+    distances = np.linalg.norm(post.means.mean(1)[:, :, None] - truth.means, axis=-1)
+    assert distances.min(1).max() < 1
+
+
+@pytest.mark.parametrize("method", ["blocked", "collapsed"])
+@pytest.mark.parametrize("concentration", [1, [1, 3]], ids=["exchangeable", "ordered"])
+def test_separate_modes_are_visited_in_proportion(method, concentration):
+    prior = gm.Prior(concentration, TIGHT.mean, TIGHT.mean_precision, TIGHT.dof, TIGHT.scale)
+    post = gm.sample(GROUPS, 2, method=method, prior=prior, n_chains=64)
+    assert post._trace.modes is not None
+    truth = exact.Enumeration(GROUPS, 2, prior)
+    assert truth.worst_z(post, [[-10], [0], [10]]) < 4.5
+    np.testing.assert_allclose(post.coclustering(), truth.coclustering(), atol=0.03)
+
+
+def test_without_jumps_those_modes_are_not(monkeypatch):
+    monkeypatch.setattr(sampling, "_with_modes", lambda driver, modes: driver)
+    post = gm.sample(GROUPS, 2, prior=TIGHT, n_chains=64, n_draws=150)
+    narrow_on_the_left = (
+        np.take_along_axis(
+            post.means[..., 0], post.covariances[..., 0, 0].argmin(-1)[..., None], -1
+        )
+        < 0
+    )
+    assert np.median(narrow_on_the_left.std(1)) == 0
+
+
+def test_jumps_between_numbers_of_clusters_match_enumeration():
+    x, prior = (
+        np.array([[-2.1], [-1.9], [0.2], [0.0], [1.9], [2.2]]),
+        gm.Prior(0.2, [0], 0.05, 4, [[0.8]]),
+    )
+    post = gm.sample(x, 4, prior=prior, n_chains=256)
+    assert len(set(post._trace.modes.parameters.alive.sum(1))) > 1
+    assert exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]]) < 4.5
+
+
+def test_geweke_with_a_learned_concentration():
+    assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=gm.Prior(None))) > 1e-4
+
+
+@pytest.mark.parametrize("concentration", [0.005, None])
+def test_spare_components_empty_from_the_default_start(concentration):
+    post = gm.sample(blobs([[0, 0], [8, 0], [0, 8]], size=1000), 12, prior=gm.Prior(concentration))
+    assert np.bincount(post.n_occupied.ravel()).argmax() == 3
+    weights = post.weights.mean((0, 1))
+    np.testing.assert_allclose(weights[:3], 1 / 3, atol=0.02)
+    assert "weight[2]" in post.summary() and "weight[3]" not in post.summary()

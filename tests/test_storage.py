@@ -1,0 +1,125 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import DATA, blobs
+
+import jaxgmm as gm
+from jaxgmm.inference import driver
+
+X = pd.DataFrame(blobs([[0, 0], [4, 1]], size=30), columns=["a/b", "ü"])
+FUNCTION = gm.hmc.means_only([[0, 0], [4, 1]])
+RUN = {"n_chains": 4, "n_warmup": 100, "thin": 2}
+
+
+def assert_same(a, b):
+    assert type(a) is type(b) and a.columns == b.columns and repr(a) == repr(b)
+    for name in ("weights", "means", "covariances"):
+        np.testing.assert_array_equal(getattr(a, name), getattr(b, name))
+    np.testing.assert_array_equal(a.log_density(X), b.log_density(X))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sample_weight": np.arange(60) % 40, "labels": [0] + [-1] * 59, "covariance_type": "diag"},
+        {"method": "collapsed", "fixed": {"weights": [0.5, 0.5]}},
+        {"method": "hmc", "prior": FUNCTION},
+    ],
+    ids=["default", "weighted", "collapsed", "hmc"],
+)
+def test_a_resumed_run_equals_an_uninterrupted_one(options, tmp_path):
+    whole, part = (gm.sample(X, 2, n_draws=n, **RUN, **options) for n in (150, 37))
+    assert_same(part.resume(113), whole)
+    part.save(tmp_path / "run")
+    loaded = gm.load(tmp_path / "run", prior=options.get("prior"))
+    assert_same(loaded, part)
+    assert repr(loaded.summary()) == repr(part.summary())
+    assert_same(loaded.resume(100).resume(13), whole)
+    if "prior" in options:
+        gm.load(tmp_path / "run").save(tmp_path / "again")
+        with pytest.raises(ValueError, match="prior=the_function"):
+            gm.load(tmp_path / "again").resume(1)
+
+
+def test_resuming_across_changes_of_precision():
+    x = blobs([0, 60, 62.5], size=1000)
+    whole = gm.sample(x, 4, n_warmup=0, n_draws=150)
+    parts = gm.sample(x, 4, n_warmup=0, n_draws=21).resume(60).resume(69)
+    np.testing.assert_array_equal(parts.log_likelihood, whole.log_likelihood)
+
+
+def test_other_results_round_trip(tmp_path):
+    fit, post = gm.fit(X, 3), gm.sample(X, 2, n_draws=37, **RUN)
+    for result in (fit, gm.Mixture(fit.weights, fit.means, fit.covariances), post.marginal([1, 0])):
+        result.save(tmp_path / "result.npz")
+        assert_same(gm.load(tmp_path / "result.npz"), result)
+        assert_same(pickle.loads(pickle.dumps(result)), result)
+    fit.save(tmp_path / "fit.npz")
+    assert list(map(repr, gm.load(tmp_path / "fit.npz").optima)) == list(map(repr, fit.optima))
+
+
+def test_ctrl_c_keeps_the_finished_draws(monkeypatch):
+    whole, advance = gm.sample(X, 2, n_draws=150, **RUN), driver._Run.advance
+
+    def interrupted(self, step, stop, group):
+        if stop > 200:
+            raise KeyboardInterrupt
+        return advance(self, step, stop, group)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.warns(gm.ConvergenceWarning, match="Interrupted after"),
+    ):
+        patch.setattr(driver._Run, "advance", interrupted)
+        patch.setattr(driver.Driver, "_pace", lambda self, n_groups: 17)
+        part = gm.sample(X, 2, n_draws=150, **RUN)
+    assert 0 < part.n_draws <= 50
+    assert_same(part.resume(150 - part.n_draws), whole)
+
+
+def test_bad_files_are_named(tmp_path):
+    path = tmp_path / "file.npz"
+    gm.Mixture([1], [0], [1]).save(path)
+    good, arrays = path.read_bytes(), dict(np.load(path))
+    for cut in (0, 1, 100, len(good) - 10):
+        path.write_bytes(good[:cut])
+        with pytest.raises(ValueError, match="truncated"):
+            gm.load(path)
+    for write in (
+        lambda: path.write_text("a,b\n1,2"),
+        lambda: np.savez(path, x=[1]),
+        lambda: np.savez(path, header=[1, 2]),
+    ):
+        write()
+        with pytest.raises(ValueError, match="not written by jaxgmm"):
+            gm.load(path)
+    np.savez(path, **arrays | {"header": json.dumps({"format": "jaxgmm", "version": 2})})
+    with pytest.raises(ValueError, match="newer"):
+        gm.load(path)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    gm.Mixture([1], [0], [1]).save(tmp_path / "file.npz")
+
+    def full_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError("no space")
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        gm.Mixture([1], [5], [1]).save(tmp_path / "file.npz")
+    assert gm.load(tmp_path / "file.npz").means.item() == 0 and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("name", ["blocked", "collapsed", "hmc", "fit", "mixture", "mixtures"])
+def test_files_of_format_1_still_open(name):
+    result = gm.load(DATA / "format_1" / f"{name}.npz")
+    expected = json.loads((DATA / "format_1" / "log_densities.json").read_text())[name]
+    assert result.columns == ("a", "b")
+    np.testing.assert_allclose(result.log_density([[0, 0], [3, 2]]), expected)
+    if isinstance(result, gm.Posterior):
+        assert result.resume(2).means.shape == (2, 12, 2, 2)
