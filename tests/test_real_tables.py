@@ -110,7 +110,7 @@ def test_geweke_with_gaps(covariance_type):
 def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     x = with_gaps(
         gm.Mixture(
-            MIXTURE.weights, MIXTURE.means + [[0], [separation]], MIXTURE.covariances
+            MIXTURE.weights, MIXTURE.means + np.c_[[0, separation]], MIXTURE.covariances
         ).simulate(4000, seed=0)
     )
     fit, post = gm.fit(x, 2, n_init=4), gm.sample(x, 2, n_chains=4, n_warmup=100, n_draws=300)

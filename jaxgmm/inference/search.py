@@ -187,6 +187,7 @@ class Search:
             is_whole,
             kernel.structure,
             devices,
+            n_alive,
         )
 
     @property
