@@ -4,6 +4,7 @@ Each gives every component its own prior mean, and fixes the weights.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,13 @@ def means_only(
         validation.as_floats(prior_variance, "prior_variance"), "prior_variance"
     )
 
-    def prior() -> tuple[Any, Any, Any]:
-        means = numpyro.sample("means", dist.Normal(centres, prior_variance**0.5).to_event(2))
-        return weights, means, covariances
+    return partial(_means_only, centres, prior_variance**0.5, weights, covariances)
 
-    return prior
+
+def _means_only(
+    centres: NDArray, sd: float, weights: NDArray, covariances: NDArray
+) -> tuple[Any, Any, Any]:
+    return weights, numpyro.sample("means", dist.Normal(centres, sd).to_event(2)), covariances
 
 
 def wishart_covariances(
@@ -49,18 +52,21 @@ def wishart_covariances(
     if not dof > n_columns - 1:
         raise ValueError(f"dof must exceed {n_columns - 1}, but is {dof:g}.")
 
-    def prior() -> tuple[Any, Any, Any]:
-        # In Cholesky form, which spares each leapfrog step two factorisations.
-        wishart = dist.WishartCholesky(dof, scale_tril=np.linalg.cholesky(scale))
-        roots = numpyro.sample("covariance_roots", wishart.to_event(1))
-        means = numpyro.sample(
-            "means", dist.MultivariateNormal(centres, scale_tril=roots).to_event(1)
-        )
-        return weights, means, roots @ roots.mT
-
+    prior = partial(_wishart, centres, dof, np.linalg.cholesky(scale), weights)
     # Nothing in this density holds a variance away from zero; `sample` warns of what follows.
     prior.improper_if_rows_repeat = True  # type: ignore[attr-defined]
     return prior
+
+
+def _wishart(
+    centres: NDArray, dof: float, scale_root: NDArray, weights: NDArray
+) -> tuple[Any, Any, Any]:
+    # In Cholesky form, which spares each leapfrog step two factorisations.
+    roots = numpyro.sample(
+        "covariance_roots", dist.WishartCholesky(dof, scale_tril=scale_root).to_event(1)
+    )
+    means = numpyro.sample("means", dist.MultivariateNormal(centres, scale_tril=roots).to_event(1))
+    return weights, means, roots @ roots.mT
 
 
 def _read(prior_means: Any, weights: Any, matrices: Any, name: str) -> tuple[NDArray, ...]:

@@ -129,14 +129,18 @@ def pairs(model: Model, x: Any = None, *, fig: Figure | None = None) -> Figure:
     return fig
 
 
-def trace(post: Posterior, names: list[str] | None = None, *, fig: Figure | None = None) -> Figure:
+def trace(
+    post: Posterior, names: str | list[str] | None = None, *, fig: Figure | None = None
+) -> Figure:
     """Traces of the first 16 chains, beside their marginal densities.
 
     `names` are rows of the summary; by default, the first twelve that vary.
     """
     if names is None:
         shown = list(islice((q for q in post.quantities() if np.ptp(q.draws) > 0), 12))
+        shown = shown or [next(post.quantities())]
     else:
+        names = [names] if isinstance(names, str) else names
         found = {q.name: q for q in post.quantities() if q.name in names}
         if unknown := [name for name in names if name not in found]:
             raise ValueError(f"{unknown} are not rows of the summary, such as 'weight[0]'.")
@@ -226,7 +230,8 @@ def _some_rows(model: Model, x: Any) -> Float[NDArray, "N D"]:
 def _limits(model: Model, rows: NDArray) -> Float[NDArray, "2 D"]:
     """Around the rows if there are any: a vague prior's empty components reach absurdly far."""
     if not np.isfinite(rows).any(0).all() or not (np.nanmax(rows, 0) > np.nanmin(rows, 0)).all():
-        rows = np.quantile(model.simulate(4000, seed=0), [0.01, 0.99], axis=0)
+        ends = np.quantile(model.simulate(4000, seed=0), [0.005, 0.1, 0.9, 0.995], axis=0)
+        rows = np.clip(ends, 2 * ends[1] - ends[2], 2 * ends[2] - ends[1])
     low, high = np.nanmin(rows, 0), np.nanmax(rows, 0)
     return np.array([low - 0.13 * (high - low), high + 0.13 * (high - low)])
 

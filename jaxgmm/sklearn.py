@@ -253,12 +253,9 @@ class GibbsGaussianMixture(_Estimator):
         options |= {"seed": self._seed(), "progress": bool(options.pop("verbose"))}
         x = self._read(X, fitting=True, reset=True)
         self.posterior_ = post = calls.sample(x, sample_weight=sample_weight, **options)
-        used = post.occupied | ~post.occupied.any((0, 1))
-        means = post.means.mean((0, 1), where=used[..., None])
-        covariances = post.covariances.mean(
-            (0, 1), where=used[..., None, None] | (self.covariance_type == "tied")
-        )
-        self._set_parameters(post.weights.mean((0, 1)), means, covariances)
+        post.columns = tuple(getattr(self, "feature_names_in_", ())) or None
+        average = post.average()
+        self._set_parameters(average.weights, average.means, average.covariances)
         return self
 
     def _model(self) -> Model:

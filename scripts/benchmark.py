@@ -4,12 +4,28 @@ import argparse
 import platform
 
 import jax
-from benchmarks import core
+from benchmarks import core, device, features, samplers
 from benchmarks.tools import Settings
 
 from jaxgmm.model.tiling import cpu_count
 
-SECTIONS = [core.gibbs, core.em, core.whole, core.scaling, core.faithful]
+SECTIONS = [
+    core.gibbs,
+    core.em,
+    core.whole,
+    core.scaling,
+    core.faithful,
+    samplers.collapsed,
+    samplers.hmc,
+    samplers.modes,
+    features.analysis,
+    features.tables,
+    features.selection,
+    features.defaults,
+    features.single,
+    features.survey,
+    device.device,
+]
 
 
 def main() -> None:
@@ -24,10 +40,8 @@ def main() -> None:
     if unknown := set(options.sections) - set(sections):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
     settings = Settings(options.seed, options.repeats, options.seconds, options.tiny)
-    device = jax.devices()[0].device_kind
-    print(
-        f"{device}, {cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}"
-    )
+    kind = jax.devices()[0].device_kind
+    print(f"{kind}, {cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}")
     for name in options.sections or sections:
         sections[name](settings)
 

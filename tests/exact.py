@@ -1,10 +1,11 @@
 """Exact posteriors of tiny problems, by summing over every labelling. Shares no code with jaxgmm."""
 
 import itertools
+from math import lgamma
 
 import numpy as np
 from helpers import chain_densities, z_scores
-from scipy.special import gammaln, logsumexp, multigammaln
+from scipy.special import gammaln, logsumexp
 
 import jaxgmm as gm
 
@@ -16,8 +17,7 @@ PRIOR = gm.Prior(0.8, [0.2, 1.0], 0.4, 4.5, [[1.5, 0.6], [0.6, 7.0]])
 def _log_wishart_ratio(dof, scale, n, scatter):
     d = len(scale)
     return (
-        multigammaln((dof + n) / 2, d)
-        - multigammaln(dof / 2, d)
+        sum(lgamma((dof + n - j) / 2) - lgamma((dof - j) / 2) for j in range(d))
         + dof / 2 * np.linalg.slogdet(scale)[1]
         - (dof + n) / 2 * np.linalg.slogdet(scale + scatter)[1]
         - n * d / 2 * np.log(np.pi)

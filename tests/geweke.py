@@ -91,7 +91,10 @@ def smallest_p_value(kernel, gaps=None, n_rounds=15):
         )
         state = kernel.first_state(key, parameters, own)._replace(hyper=hyper)
         state, _ = kernel.advance(key, state, own, DOUBLE)
-        return state.parameters, state.hyper
+        if not hasattr(state, "labels"):
+            return state.parameters, state.hyper
+        # Collapsed Gibbs draws the parameters before the learned prior, so they pair across steps.
+        return kernel.advance(~key, state, own, DOUBLE)[0].parameters, state.hyper
 
     for _ in range(n_rounds):
         x = _draw_rows(rng, parameters)

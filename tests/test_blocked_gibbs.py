@@ -74,7 +74,9 @@ def test_geweke_catches_a_wrong_update_of_the_learned_prior():
 def test_matches_bayesm(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     prior = gm.Prior(**reference["prior"])
-    post = gm.sample(x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, thin=10)
+    post = gm.sample(
+        x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, n_draws=4000, thin=10
+    )
     densities = chain_densities(post, reference["points"])
     assert z_scores(densities, reference["density"], reference["mcse"]).max() < 4.5
     assert z_scores(post.log_likelihood.mean(1), reference["mean_log_likelihood"], 0.01) < 4.5

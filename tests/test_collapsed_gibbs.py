@@ -29,7 +29,7 @@ def test_enumeration_catches_a_row_left_in_its_scatter(monkeypatch):
         "_rescale",
         lambda c, change, *rest: rescale(c, change * (change > 0), *rest),
     )
-    monkeypatch.setattr(programs, "_program", programs.lru_cache(programs._program.__wrapped__))
+    monkeypatch.setattr(programs, "_slot", programs.lru_cache(programs._slot.__wrapped__))
     post = gm.sample(exact.X, 3, prior=exact.PRIOR, dtype="float32", **RUN)
     assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) > 10
 
@@ -62,7 +62,7 @@ def test_agrees_with_blocked_gibbs_under_a_vague_prior():
         "n_chains": 64,
         "n_warmup": 1000,
         "n_draws": 500,
-        "thin": 10,
+        "thin": 4,
     }
     grid, step = np.linspace(-12, 12, 400, retstep=True)
     blocked, collapsed = (

@@ -43,7 +43,7 @@ def test_equal_to_arviz(shape, memory):
             az.mcse(values),
         )
         np.testing.assert_allclose(
-            assess(values, np.arange(shape[0]))[:4], np.ravel(expected), rtol=1e-8
+            assess(values, np.arange(shape[0]))[:4], np.hstack(expected), rtol=1e-8
         )
 
 
@@ -63,7 +63,7 @@ def test_a_healthy_default_run(old_faithful):
     )
     assert summary["mean[1, waiting]"].ess_bulk == pytest.approx(az.ess(waits))
     assert all(
-        part in repr(summary)
+        part in " ".join(repr(summary).split())
         for part in ("97.5%", "mean [3.488, 70.9]", "scale learned", "Converged")
     )
     assert "&lt;b&gt;$a$" in summary._repr_html_() and "<b>" not in summary._repr_html_()

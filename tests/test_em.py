@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_density, log_joint
 from scipy import optimize, stats
-from sklearn.mixture import GaussianMixture
 
 import jaxgmm as gm
 
@@ -21,7 +20,9 @@ def test_matches_scikit_learn_step_for_step(covariance_type, steps):
         "diag": np.ones((3, 2)),
         "spherical": np.ones(3),
     }[covariance_type]
-    peer = GaussianMixture(3, covariance_type=covariance_type, tol=0, max_iter=steps, reg_covar=0)
+    peer = pytest.importorskip("sklearn.mixture").GaussianMixture(
+        3, covariance_type=covariance_type, tol=0, max_iter=steps, reg_covar=0
+    )
     peer.set_params(
         weights_init=START.weights, means_init=START.means, precisions_init=precisions / 9
     )

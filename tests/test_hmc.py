@@ -7,6 +7,7 @@ from helpers import COVARIANCE_TYPES, REFERENCES, blobs, chain_densities, z_scor
 from numpyro import distributions as dist
 
 import jaxgmm as gm
+from jaxgmm.inference.numpyro_prior import read_function
 
 THREE = REFERENCES["three_clusters"]
 RUN = {"method": "hmc", "n_chains": 32, "n_warmup": 300, "n_draws": 1000}
@@ -67,7 +68,7 @@ def test_means_only_model_by_blocked_gibbs():
 @some_divergences
 def test_wishart_model():
     prior = gm.hmc.wishart_covariances([[-1, -1], [1, 1]])
-    post = gm.sample(THREE["x"], 2, prior=prior, **RUN | {"n_chains": 64, "n_draws": 2000})
+    post = gm.sample(THREE["x"], 2, prior=prior, **RUN | {"n_chains": 32, "n_draws": 3000})
     assert_matches(post, THREE["model_2"])
 
 
@@ -117,3 +118,19 @@ def test_default_prior_agrees_with_blocked_gibbs():
 def test_bad_prior_functions_are_named(prior, message):
     with pytest.raises(ValueError, match=message):
         gm.sample(exact.X, 2, method="hmc", prior=prior)
+
+
+def test_a_function_is_read_afresh_and_its_symmetry_found():
+    def prior():
+        means = numpyro.sample("means", dist.Uniform(-bound, bound).expand([2, 2]).to_event())
+        return (
+            jnp.full(2, 0.5),
+            means,
+            jnp.diag(numpyro.sample("shared", dist.HalfNormal(np.ones(2)))),
+        )
+
+    bound = 5.0
+    first = read_function(prior, 2, 2)
+    assert first.exchangeable and first == read_function(prior, 2, 2)
+    bound = 9.0
+    assert read_function(prior, 2, 2).fingerprint != first.fingerprint

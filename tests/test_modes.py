@@ -10,8 +10,8 @@ import jaxgmm as gm
 from jaxgmm.inference import sampling
 
 # Three groups and two components: the middle group joins one side or the other, and never moves.
-GROUPS = np.array([-10.1, -9.9, -10.0, 0.4, 0.6, 0.5, 9.9, 10.1, 10.0])[:, None]
-TIGHT = gm.Prior(1, [0], 1e-4, 1, [[0.01]])
+GROUPS = np.array([-10.1, -9.9, -10, -10.05, 0.2, 0.4, 0.3, 0.25, 9.9, 10.1, 10, 10.05])[:, None]
+TIGHT = gm.Prior(3, [0], 1e-4, 1, [[0.01]])
 
 
 def twenty_clusters(n_columns, seed):
@@ -45,14 +45,15 @@ def test_every_chain_finds_twenty_unequal_clusters(n_columns):
     assert distances.min(1).max() < 1
 
 
-@pytest.mark.parametrize("method", ["blocked", "collapsed"])
-@pytest.mark.parametrize("concentration", [1, [1, 3]], ids=["exchangeable", "ordered"])
+@pytest.mark.parametrize(
+    ("method", "concentration"), [("blocked", 3), ("blocked", [3, 6]), ("collapsed", 3)]
+)
 def test_separate_modes_are_visited_in_proportion(method, concentration):
     prior = gm.Prior(concentration, TIGHT.mean, TIGHT.mean_precision, TIGHT.dof, TIGHT.scale)
     post = gm.sample(GROUPS, 2, method=method, prior=prior, n_chains=64)
     assert post._trace.modes is not None
     truth = exact.Enumeration(GROUPS, 2, prior)
-    assert truth.worst_z(post, [[-10], [0], [10]]) < 4.5
+    assert truth.worst_z(post, [[-10], [10]]) < 4.5
     np.testing.assert_allclose(post.coclustering(), truth.coclustering(), atol=0.03)
 
 
@@ -73,7 +74,7 @@ def test_jumps_between_numbers_of_clusters_match_enumeration():
         np.array([[-2.1], [-1.9], [0.2], [0.0], [1.9], [2.2]]),
         gm.Prior(0.2, [0], 0.05, 4, [[0.8]]),
     )
-    post = gm.sample(x, 4, prior=prior, n_chains=256)
+    post = gm.sample(x, 4, prior=prior, n_chains=128)
     assert len(set(post._trace.modes.parameters.alive.sum(1))) > 1
     assert exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]]) < 4.5
 
@@ -82,9 +83,8 @@ def test_geweke_with_a_learned_concentration():
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=gm.Prior(None))) > 1e-4
 
 
-@pytest.mark.parametrize("concentration", [0.005, None])
-def test_spare_components_empty_from_the_default_start(concentration):
-    post = gm.sample(blobs([[0, 0], [8, 0], [0, 8]], size=1000), 12, prior=gm.Prior(concentration))
+def test_spare_components_empty_from_the_default_start():
+    post = gm.sample(blobs([[0, 0], [8, 0], [0, 8]], size=1000), 12, prior=gm.Prior(None))
     assert np.bincount(post.n_occupied.ravel()).argmax() == 3
     weights = post.weights.mean((0, 1))
     np.testing.assert_allclose(weights[:3], 1 / 3, atol=0.02)

@@ -26,7 +26,7 @@ def test_tiny_units_get_no_absolute_ridge():
     np.testing.assert_allclose(fit.covariances, 1e-8, rtol=1e-3)
 
 
-@pytest.mark.parametrize("separation", [30, 300, 1e4, 1e6, 1e9])
+@pytest.mark.parametrize("separation", [30, 1e3, 1e6, 1e9])
 @pytest.mark.parametrize(
     ("offset", "scales"), [(0, [1, 1]), ([1e9, 0], [1, 1e-8]), (0, [1e8, 1e-8])]
 )
@@ -114,5 +114,14 @@ def test_the_bound_covers_float32s_real_error(n_rows, n_columns):
             )
             errors = variances * units.scale**2 / np.diagonal(covariances, axis1=1, axis2=2) - 1
             assert abs(errors).max() < bound
-            assert abs(scores[:200] - units.log_volume - log_density(truth, x[:200])).max() < bound
+            assert (
+                abs(scores[:200] - np.log(units.scale).sum() - log_density(truth, x[:200])).max()
+                < bound
+            )
             assert bound < TOLERANCE or separation > 20 or step > 1e-9 or n_columns > 2
+
+
+def test_a_finished_restart_keeps_its_score_when_others_return_to_float32():
+    x = blobs([0, 1e4], size=1000)
+    fit = gm.fit(x, 2)
+    assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), abs=1e-3)

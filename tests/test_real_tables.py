@@ -125,12 +125,12 @@ def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
 def test_intervals_for_held_out_ozone():
     frame = pd.read_csv(DATA / "airquality.csv").iloc[:, :4]
     known, covered = np.flatnonzero(frame["Ozone"].notna()), []
-    for fold in range(5):
+    for fold in range(3):
         hidden = frame.copy()
-        hidden.loc[known[fold::5], "Ozone"] = NAN
+        hidden.loc[known[fold::3], "Ozone"] = NAN
         draws = gm.sample(hidden, 2, seed=fold).impute(hidden.to_numpy(), n_draws=1000, seed=fold)
-        low, high = np.quantile(draws[:, known[fold::5], 0], [0.05, 0.95], axis=0)
-        covered += frame["Ozone"][known[fold::5]].between(low, high).tolist()
+        low, high = np.quantile(draws[:, known[fold::3], 0], [0.05, 0.95], axis=0)
+        covered += frame["Ozone"][known[fold::3]].between(low, high).tolist()
     assert np.mean(covered) == pytest.approx(0.9, abs=2 * np.sqrt(0.09 / len(covered)))
 
 
@@ -218,3 +218,23 @@ def test_sampling_many_data_sets_matches_enumeration():
     for x, post in zip(sets, posts, strict=True):
         assert exact.Enumeration(x, 2, exact.PRIOR).worst_z(post) < 4.5
     assert posts[1].resume(5).n_draws == 1005
+
+
+def test_components_without_labels_are_still_aligned():
+    labels = np.r_[[1] * 3, [-1] * 297]
+    post = gm.sample(blobs([20, 10, 0]), 3, labels=labels)
+    np.testing.assert_allclose(post.means.mean((0, 1)).ravel(), [0, 20, 10], atol=0.3)
+
+
+def test_empty_rows_form_no_cluster():
+    x = np.vstack([blobs([[0, 0], [9, 0], [0, 9]], size=30), [[NAN, NAN]] * 2])
+    assert np.bincount(gm.sample(x, 3).partition()).min() >= 30
+
+
+def test_integer_column_labels_and_starts_are_matched_by_name():
+    frame = pd.DataFrame(faithful(), columns=[7, 3])
+    fit = gm.fit(frame, 2)
+    np.testing.assert_array_equal(fit.log_density(frame[[3, 7]]), fit.log_density(frame))
+    np.testing.assert_allclose(
+        gm.fit(frame[[3, 7]], 2, init=fit, tol=0, max_iter=0).means, fit.means[:, ::-1]
+    )

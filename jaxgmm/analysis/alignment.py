@@ -25,9 +25,12 @@ _MOST_ROUNDS = 20
 
 
 def find_orders(
-    ensemble: Ensemble, occupied: Bool[NDArray, "C S K"], log_likelihood: Float[NDArray, "C S"]
+    ensemble: Ensemble,
+    occupied: Bool[NDArray, "C S K"],
+    log_likelihood: Float[NDArray, "C S"],
+    kinds: Int[NDArray, " K"],
 ) -> Int[NDArray, "C S K"]:
-    """For each draw, which of its components takes each place.
+    """For each draw, which of its components takes each place. Only equal kinds change places.
 
     Places run over the usually occupied components first, each group by its first mean.
     """
@@ -39,7 +42,13 @@ def find_orders(
     sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)
     points = _probe_points(sample, in_use, n_points)
     block = Block(block_rows(points, ensemble.units, n_points)[0], None)
-    classify = program(_classify, ensemble.structure, ensemble.arithmetic, threaded=True)
+    classify = program(
+        _classify,
+        ensemble.structure,
+        ensemble.arithmetic,
+        threaded=True,
+        brief=ensemble.size < 10**5,
+    )
 
     def probabilities(members: NDArray) -> Float[NDArray, "group K points"]:
         parameters = ensemble.gather(ensemble.parameters, np.resize(members, group_size))
@@ -51,17 +60,16 @@ def find_orders(
     known = np.concatenate([probabilities(members) for members in groups(chosen)])
     average, orders = known[ensemble.gather(log_likelihood, chosen).argmax()], None
     for _ in range(_MOST_ROUNDS):
-        previous, orders = orders, _assign(known, average)
+        previous, orders = orders, _assign(known, average, kinds)
         average = np.take_along_axis(known, orders[..., None], 1).mean(0)
         if np.array_equal(previous, orders):
             break
     first_means = np.median(np.take_along_axis(sample.parameters.means[..., 0], orders, 1), 0)
-    average = average[
-        np.lexsort([first_means, np.take_along_axis(in_use, orders, 1).mean(0) < 0.5])
-    ]
+    is_rare = np.take_along_axis(in_use, orders, 1).mean(0) < 0.5
+    average[np.argsort(kinds, kind="stable")] = average[np.lexsort([first_means, is_rare, kinds])]
     everyone = groups(np.arange(ensemble.size))
     found = in_threads(
-        lambda members: _assign(probabilities(members), average), everyone, cpu_count()
+        lambda members: _assign(probabilities(members), average, kinds), everyone, cpu_count()
     )
     return np.concatenate(found).reshape(occupied.shape)
 
@@ -93,11 +101,14 @@ def _classify(
 
 
 def _assign(
-    probabilities: Float[NDArray, "S K points"], average: Float[NDArray, "K points"]
+    probabilities: Float[NDArray, "S K points"],
+    average: Float[NDArray, "K points"],
+    kinds: Int[NDArray, " K"],
 ) -> Int[NDArray, "S K"]:
     from scipy.optimize import linear_sum_assignment  # a slow import, for runs that are summarised
 
     gains = np.log(average + 1e-6) @ probabilities.swapaxes(1, 2)  # [draw, place, component]
+    gains -= 1e9 * (kinds[:, None] != kinds)
     places = gains.argmax(1)
     orders = places.argsort(1).astype(np.int16)
     # Where no two components prefer the same place, those places are the optimum.

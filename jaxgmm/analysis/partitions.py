@@ -18,6 +18,7 @@ LOSSES: dict[str, Term] = {"vi": lambda n: xlogy(n, np.maximum(n, 1e-300)), "bin
 
 _PIECE_VALUES = 2**22
 _SPARE_CLUSTERS = 16
+_FEW_ROWS = 20
 
 
 def coclustering(ensemble: Ensemble, table: Table) -> Float[NDArray, "N N"]:
@@ -37,25 +38,32 @@ def coclustering(ensemble: Ensemble, table: Table) -> Float[NDArray, "N N"]:
 def partition(ensemble: Ensemble, table: Table, term: Term) -> Int[NDArray, " N"]:
     """A local search over partitions, scored against sampled labellings. `ensemble` is aligned."""
     count, size = len(table.values), ensemble.n_components
-    sample = ensemble.thinned(int(np.clip(2e7 / count, 100, 10_000)))
+    sample = ensemble.thinned(
+        int(np.clip(2e7 / count, 100, 10_000 if count <= _FEW_ROWS else 1000))
+    )
     rng, labellings, totals = np.random.default_rng(0), [], np.zeros((count, size))
     for probabilities in _memberships(sample, table):
         totals += probabilities.sum(1)
         passed = probabilities.cumsum(2)[..., :-1] < rng.random((*probabilities.shape[:2], 1))
         labellings.append(passed.sum(2, dtype=np.int16))
-    weights = np.ones(count) if table.weights is None else table.weights
+    # Rows that hold nothing would each form a cluster of their own.
+    weights = ~table.missing.all(1) * (np.ones(count) if table.weights is None else table.weights)
     search = _Search(np.hstack(labellings), weights, size, term)
-    others = (
-        [search.labellings[:, s] for s in np.linspace(0, sample.size - 1, 8).astype(int)]
-        if count < 2000
-        else []
+    n_other_starts = 8 if count <= _FEW_ROWS else 3 if count < 2000 else 0
+    others = search.labellings.T[np.linspace(0, sample.size - 1, n_other_starts).astype(int)]
+    best = min(
+        (search.descend(start.astype(int)) for start in [totals.argmax(1), *others]),
+        key=search.loss,
     )
-    starts = [totals.argmax(1), *others]
-    best = min((search.descend(start.astype(int)) for start in starts), key=search.loss)
-    # Number the clusters as the components that they mostly come from.
-    clusters, labels = np.unique(best, return_inverse=True)
-    sources = [totals[best == cluster].sum(0).argmax() for cluster in clusters]
-    return np.lexsort([-np.bincount(labels), sources]).argsort()[labels]
+    clusters = np.unique(best[weights > 0])
+    profiles = np.array([weights[best == c] @ totals[best == c] for c in clusters])
+    best[weights == 0] = clusters[(totals[weights == 0] @ profiles.T).argmax(1)]
+    # The largest cluster from each component comes first, in the components' order.
+    sources, sizes = profiles.argmax(1), profiles.sum(1)
+    is_extra = [
+        (sizes[sources == source] > own).any() for source, own in zip(sources, sizes, strict=True)
+    ]
+    return np.lexsort([sources, is_extra]).argsort()[np.searchsorted(clusters, best)]
 
 
 def _memberships(ensemble: Ensemble, table: Table) -> Iterator[Float[NDArray, "N few K"]]:
@@ -105,7 +113,7 @@ class _Search:
 
     def _movable(self, labels: NDArray, overlaps: NDArray) -> Int[NDArray, " n"]:
         """Rows that another cluster would suit better. Exact where every weight is 1."""
-        if len(labels) <= 200:
+        if len(labels) <= _FEW_ROWS:
             return np.arange(len(labels))
         sizes = overlaps[0].sum(0)
         live = np.flatnonzero((sizes > 0) | (np.arange(len(sizes)) == sizes.argmin()))

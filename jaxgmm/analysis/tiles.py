@@ -53,7 +53,14 @@ def tiles(
     tile = choose_tile(ensemble.structure, ensemble.n_components, shape, ensemble.size)
     n_blocks = 64 if table.has_gaps else ceil_div(shape[0], tile.block_size)
     arithmetic = ensemble.arithmetic
-    run = program(_evaluate, query, ensemble.structure, arithmetic, threaded=n_workers > 1)
+    run = program(
+        _evaluate,
+        query,
+        ensemble.structure,
+        arithmetic,
+        threaded=n_workers > 1,
+        brief=few and not table.has_gaps,
+    )
     members = ensemble.parameters if members is None else members
 
     def work(task: tuple) -> Tile:

@@ -102,7 +102,7 @@ def fit(
     if init is None:
         optima = restarts.from_seeds(task.agreed_key(key), n_init, cycle)
     else:
-        optima = restarts.from_start(em.read_start(init, task.problem))
+        optima = restarts.from_start(em.read_start(init, task.problem, table.names))
     if task.problem.ridge is not None:  # a ridge keeps collapsed runs alive, and they score highest
         optima.sort(key=lambda optimum: em.is_thin(optimum.state.parameters, task.problem))
     best = Fit.from_optima(task, optima)
@@ -169,7 +169,7 @@ def sample(
     moves = {name: value for name, value in moves.items() if value is not None}
     kernel = sampler.create(n_components, table, n_warmup, moves, **options)
     job = Job.create(kernel, table, n_chains, thin, read_dtype(dtype), read_devices(devices))
-    start = None if init is None else kernel.read_start(init, job.task.problem)
+    start = None if init is None else kernel.read_start(init, job.task.problem, table.names)
     if getattr(prior, "improper_if_rows_repeat", False) and job.task.rows.has_repeats:
         warnings.warn(
             "Some rows of x repeat, so this prior's posterior is improper: a covariance can shrink "

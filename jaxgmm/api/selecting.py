@@ -113,7 +113,7 @@ def evidence(
 ) -> smc.Evidence:
     """Estimate the log marginal likelihood by sequential Monte Carlo.
 
-    Returns `log_evidence` and its `standard_error`. `n_particles` is 16,384 by default, falling to
+    Returns `log_evidence` and its `standard_error`. `n_particles` is 8,192 by default, falling to
     256 on large tables; four times as many halve the error. Other options are as for `sample`.
     """
     kernel = CollapsedGibbs(n_components, covariance_type=covariance_type, prior=prior)

@@ -51,7 +51,7 @@ class BlockedGibbs(Sampler):
         hyper = draw_concentration(key, prior, state.hyper, counts)
         noise = self.draw_noise(key, prior, hyper, old, counts)
         hyper = self.draw_hyper(noise, prior, hyper, old, counts)
-        if problem.modes is not None or problem.swappable is not None:
+        if problem.modes is not None or problem.kinds is not None:
             statistics, _ = maybe_jump(
                 structure,
                 key,

@@ -85,7 +85,7 @@ class Driver:
     def map(self, function: Callable[..., PyTree], static: Hashable, per_chain: PyTree) -> PyTree:
         """Call ``function(static, per_chain, problem)`` group by group, and join the results."""
         n_chains, placement = len(jax.tree.leaves(per_chain)[0]), self.placement
-        compiled = placement.program(function, static)
+        compiled = placement.program(function, static, brief=self.is_brief)
 
         def work(chains: NDArray) -> PyTree:
             return jax.device_get(
@@ -109,7 +109,16 @@ class Driver:
     def loop(self, rung: int) -> Program:
         axis = CHAINS if self.placement.axis == CHAINS else None
         static = self.kernel.without_values(), self.ladder[rung], self.capacity, axis
-        return self.placement.program(_loop, *static, outputs=_loop_outputs)
+        return self.placement.program(_loop, *static, outputs=_loop_outputs, brief=self.is_brief)
+
+    @cached_property
+    def is_brief(self) -> bool:
+        """Whether a thousand steps take no longer than compiling them."""
+        *_, n_blocks, width, block_size = self.problem.data.blocks.rows.shape
+        return (
+            n_blocks * block_size * self.placement.group_size * self.kernel.n_components * width
+            < 2**16
+        )
 
     @cached_property
     def capacity(self) -> int:

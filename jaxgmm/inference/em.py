@@ -13,7 +13,7 @@ from jaxgmm.model import conjugate, hyper, rows
 from jaxgmm.model.allocation import Expected
 from jaxgmm.model.columns import Columns
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import TOLERANCE, Arithmetic, rounding_error
+from jaxgmm.model.precision import SINGLE, TOLERANCE, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper, Prior
 from jaxgmm.model.problem import Problem, SingularError
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
@@ -64,6 +64,10 @@ class EM(Kernel):
 
     def make_problem(self, table: Table, columns: Columns | None = None) -> Problem:
         problem = super().make_problem(table, columns)
+        if problem.fixed.log_weights is not None and problem.fixed.log_weights.min() < -700:
+            raise ValueError(
+                "A fixed weight of 0 leaves its component undetermined; use fewer components."
+            )
         if self.reg_covar is None:
             return problem
         ridge, scale = as_floats(self.reg_covar, "reg_covar"), problem.columns.units.scale
@@ -135,23 +139,29 @@ class EM(Kernel):
         gain -= complete_log_likelihood(structure, old, statistics)
         error = rounding_error(structure, arithmetic, problem, new, statistics)
         trusted = error <= TOLERANCE
+        # With nearly singular covariances, rounding alone keeps the gain above a fine tolerance.
+        noise = error * (
+            error / 100 + jnp.finfo(error.dtype).eps / np.finfo(arithmetic.available_dtype).eps
+        )
         outcomes = {
             Status.OUT_OF_STEPS: state.n_iter >= state.max_iter,
-            Status.SINGULAR: self._collapsed(new, statistics, trusted, problem),
+            Status.SINGULAR: self._collapsed(new, statistics, trusted, problem)
+            & (trusted | (arithmetic != SINGLE)),
             Status.IMPRECISE: ~trusted & arithmetic.centred,
-            Status.CONVERGED: (state.tol > 0) & (abs(gain) < state.tol * problem.data.total_weight),
+            Status.CONVERGED: (state.tol > 0)
+            & (abs(gain) < jnp.maximum(state.tol, noise) * problem.data.total_weight),
         }
         status = jnp.int32(Status.RUNNING)
         for outcome, happened in reversed(outcomes.items()):
             status = jnp.where(happened, np.int32(outcome), status)
-        status = jnp.where(self.finished(state), state.status, status)
         scored = state._replace(
             log_likelihood=log_likelihood, objective=log_likelihood + penalty, status=status
         )
+        scored = select(self.finished(state), state, scored)  # cheaper arithmetic may follow
         moved = scored._replace(parameters=new, hyper=new_hyper, n_iter=state.n_iter + 1)
         relied_on = (status <= Status.CONVERGED) & ~self.finished(state)
         info = Info(old, log_likelihood, statistics.counts, jnp.where(relied_on, error, 0))
-        return select(status == Status.RUNNING, moved, scored), info
+        return select(scored.status == Status.RUNNING, moved, scored), info
 
     def record(self, state: EMState, info: Info) -> Float[Array, ""]:
         return state.objective

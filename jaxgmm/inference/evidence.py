@@ -38,7 +38,7 @@ class Evidence(NamedTuple):
 
 def affordable_particles(task: Task) -> int:
     cost = task.kernel.step_cost(task.n_rows, task.rows.values.shape[1]) / (1 - 1 / _GROWTH)
-    return int(2 ** np.clip(np.round(np.log2(_BUDGET_NANOSECONDS / cost)), 8, 14))
+    return int(2 ** np.clip(np.round(np.log2(_BUDGET_NANOSECONDS / cost)), 8, 13))
 
 
 def estimate(task: Task, key: random.Key, n_particles: int) -> Evidence:

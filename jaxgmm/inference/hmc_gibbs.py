@@ -20,7 +20,7 @@ from jaxgmm.model.columns import Columns
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
-from jaxgmm.model.problem import Problem
+from jaxgmm.model.problem import Problem, find_kinds
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.table import Table
 from jaxgmm.model.validation import as_count, as_number
@@ -126,12 +126,11 @@ class HMCGibbs(Sampler):
         if self.prior and self.prior.concentration is None:
             raise ValueError('HMC cannot learn the concentration; method="blocked" can.')
         problem = super().make_problem(table, columns)
-        if self.function is None:
+        if self.function is None or self.function.exchangeable:
             return problem
-        swappable = problem.swappable
-        if not self.function.exchangeable:
-            swappable = table.unlabelled_components(self.n_components)
-        return problem._replace(swappable=swappable)
+        return problem._replace(
+            kinds=find_kinds(table, self.n_components, np.arange(self.n_components))
+        )
 
     def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
         return self
@@ -141,6 +140,14 @@ class HMCGibbs(Sampler):
     ) -> HMCState:
         if self.function is None:
             return super().first_states(keys, parameters, problem, run)
+        if (
+            not self.function.per_component
+            and problem.data.blocks.labels is None
+            and not self.fixed
+        ):
+            parameters = _sorted_by_first_mean(
+                parameters
+            )  # the usual reason: an ordering constraint
         rowless = problem._replace(data=problem.data._replace(blocks=None))
         positions = nearest_positions(self.function, parameters, rowless)
         return run(_begin_group, self.without_values(), (keys, parameters, positions))
@@ -177,7 +184,7 @@ class HMCGibbs(Sampler):
                 self.draw_noise(key, prior, hyper, old, every), prior, hyper, old, every
             )
         place = Place(state.anchor, state.order, hyper)
-        if problem.swappable is not None and (self.function is None or self.function.per_component):
+        if problem.kinds is not None and (self.function is None or self.function.per_component):
             place, statistics = self._swap(key, state.position, place, problem, statistics)
 
         flat, unflatten = ravel_pytree(state.position)
@@ -192,7 +199,7 @@ class HMCGibbs(Sampler):
         position = unflatten(moved.z)
         new, _ = self.coordinates.evaluate(position, place, problem)
         transition = Transition(
-            moved.diverging, moved.accept_prob, moved.num_steps.astype(jnp.int32)
+            moved.diverging, moved.accept_prob, jnp.asarray(moved.num_steps, jnp.int32)
         )
         adaptation = jax.tree.leaves(moved.adapt_state)
         state = HMCState(
@@ -234,7 +241,7 @@ class HMCGibbs(Sampler):
             new_place, new_statistics = permuted(swap)
             return self._potential(position, new_place, problem, new_statistics)
 
-        swaps, threshold = random_swap(key, problem.swappable)
+        swaps, threshold = random_swap(key, problem.kinds)
         current, proposed = jax.vmap(potential)(swaps)
         return permuted(jnp.where(threshold < current - proposed, swaps[1], swaps[0]))
 
@@ -250,6 +257,11 @@ class HMCGibbs(Sampler):
             adapt_step_size=False,
             adapt_mass_matrix=False,
         )
+
+
+def _sorted_by_first_mean(parameters: Parameters) -> Parameters:
+    order = parameters.means[..., 0].argsort(1)
+    return take(parameters, (np.arange(len(order))[:, None], order))
 
 
 def _begin_group(

@@ -68,7 +68,7 @@ def _log_importance(
     target = conjugate.log_marginal(structure, problem.prior, hyper, problem.fixed, statistics)
 
     def under(mode: Parameters) -> tuple[Array, Array]:
-        if problem.swappable is not None:
+        if problem.kinds is not None:
             return complete_log_likelihood(structure, mode, statistics), jnp.array(True)
         table = cross_log_likelihoods(structure, mode, statistics)
         match = table.argmax(1)
@@ -77,7 +77,9 @@ def _log_importance(
         return total, ((match == jnp.arange(size)) | ~occupied).all()
 
     totals, in_order = jax.vmap(under)(problem.modes.parameters)
-    if problem.swappable is None:
-        target -= gammaln(size - occupied.sum() + 1.0)  # how many labellings the partition has
+    if problem.kinds is None:
+        target -= gammaln(
+            hyper.alive.sum() - occupied.sum() + 1.0
+        )  # how many labellings the partition has
     # The modes' log-likelihoods are in the user's units, which shifts all of them alike.
     return target - logsumexp(totals - problem.modes.log_likelihoods), in_order

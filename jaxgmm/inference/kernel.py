@@ -17,7 +17,7 @@ from jaxgmm.model.covariance import STRUCTURES, Structure
 from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.prior import Prior, standard_prior
-from jaxgmm.model.problem import Problem, find_swappable, read_parts, require_spread
+from jaxgmm.model.problem import Problem, find_kinds, read_parts, require_spread
 from jaxgmm.model.student import Students
 from jaxgmm.model.table import Table, read_training_table
 from jaxgmm.model.tiling import choose_tile
@@ -197,13 +197,19 @@ class Kernel(ABC):
             columns,
             prior and standard_prior(prior, structure, self.n_components, columns, fixed),
             standard_parameters(structure, columns.units, **fixed),
-            find_swappable(table, self.n_components, prior, fixed),
+            find_kinds(table, self.n_components, *fixed.values(), *self._prior_by_component()),
         )
 
-    def read_start(self, start: Any, problem: Problem) -> Parameters:
+    def read_start(
+        self, start: Any, problem: Problem, columns: tuple[str, ...] | None = None
+    ) -> Parameters:
         names = ("weights", "means", "covariances")
         if not all(hasattr(start, name) for name in names):
             raise TypeError(f"init must be a Mixture, not {type(start).__name__}.")
+        if columns and (own := getattr(start, "columns", None)) and own != columns:
+            if set(own) != set(columns):
+                raise ValueError(f"init has the columns {list(own)}, but x has {list(columns)}.")
+            start = start.marginal(list(columns))
         units = problem.columns.units
         parts = {name: getattr(start, name) for name in names}
         parts = read_parts(parts, "init", self.structure, self.n_components, len(units.scale))
@@ -212,6 +218,12 @@ class Kernel(ABC):
     def without_values(self) -> Self:
         """The same compiled code: a `Problem` carries the prior's and the fixed values."""
         return replace(self, prior=None, fixed=None)
+
+    def _prior_by_component(self) -> list[NDArray]:
+        if self.prior is None:
+            return []
+        values = np.atleast_1d(self.prior.concentration), np.atleast_2d(self.prior.mean)
+        return [value for value in values if len(value) > 1]
 
     def _check_prior(self) -> None:
         if not isinstance(self.prior, Prior | None):

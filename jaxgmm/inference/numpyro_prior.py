@@ -1,5 +1,7 @@
 """A prior given as a NumPyro function: its coordinates, its symmetry, and a start inside it."""
 
+import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +21,7 @@ from jaxgmm.model.covariance import STRUCTURES
 from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
+from jaxgmm.numerics.arrays import is_traced
 from jaxgmm.numerics.programs import program
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
@@ -41,8 +44,9 @@ class Site(NamedTuple):
     name: str
     shape: tuple[int, ...]
     free_shape: tuple[int, ...]
-    support: int | None
-    """Position in `_SYMMETRIC_SUPPORTS`."""
+    support: tuple | None
+    """Names a support that looks the same to every component; None for any other."""
+    is_one_matrix: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class FunctionCoordinates:
     per_component: tuple[tuple[str, ...], ...] = ()
     """What a swap permutes: one site along its first axis, or K sites among themselves."""
     exchangeable: bool = False
+    fingerprint: bytes = b""
+    """Of the function's computation, as values that it captures may change between calls."""
 
     def origin(self, anchor: Parameters, problem: Problem) -> list[Array]:
         return [np.zeros(site.free_shape) for site in self.sites]
@@ -111,22 +117,39 @@ def _is_latent(site: dict) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-@lru_cache(maxsize=32)
 def read_function(function: Callable, n_components: int, n_columns: int) -> FunctionCoordinates:
     """Find the function's sites, and by trial which of them belong to components."""
     plain = FunctionCoordinates(function, n_components, n_columns, _find_sites(function))
-    rng, same = np.random.default_rng(0), np.arange(n_components)
+    with jax.enable_x64(True):
+        traced = jax.make_jaxpr(lambda z: plain.user_values(z, None))(
+            [np.zeros(s.free_shape) for s in plain.sites]
+        )
+    text = re.sub("0x[0-9a-f]+", "", str(traced)).encode()
+    digest = hashlib.sha256(
+        b"".join([text, *(np.asarray(c).tobytes() for c in traced.consts)])
+    ).digest()
+    return _with_symmetry(replace(plain, fingerprint=digest))
+
+
+@lru_cache(maxsize=32)
+def _with_symmetry(plain: FunctionCoordinates) -> FunctionCoordinates:
+    rng, same = np.random.default_rng(0), np.arange(plain.n_components)
     # A rotation and one transposition generate every permutation.
     orders = np.array([same, np.roll(same, 1), np.r_[same[1::-1], same[2:]]])
     position = [rng.uniform(-1, 1, site.free_shape) for site in plain.sites]
+    best = plain
     for plan in _plans(plain):
         candidate = replace(plain, per_component=plan)
-        values, densities = jax.device_get(program(_probe, candidate)(position, orders))
+        values, densities = jax.device_get(program(_probe, candidate, brief=True)(position, orders))
         _check_values(*(part[0] for part in values))
         follows = [np.allclose(part, part[0][orders], rtol=1e-9, atol=0) for part in values]
-        if follows[1]:
-            return replace(candidate, exchangeable=all(follows) and np.ptp(densities) < 1e-8)
-    return plain
+        if all(follows) and np.ptp(densities) < 1e-8:
+            return replace(candidate, exchangeable=True)
+        if follows[1] and not best.per_component:
+            best = candidate
+        if all(follows):
+            break
+    return best
 
 
 def _probe(coordinates: FunctionCoordinates, position: list, orders: Int[Array, "3 K"]) -> tuple:
@@ -153,8 +176,15 @@ def _find_sites(function: Callable) -> tuple[Site, ...]:
         transform = biject_to(support)
         while hasattr(support, "base_constraint"):
             support = support.base_constraint
-        kind = next((i for i, s in enumerate(_SYMMETRIC_SUPPORTS) if s is support), None)
-        sites.append(Site(site["name"], shape, transform.inverse_shape(shape), kind))
+        sites.append(
+            Site(
+                site["name"],
+                shape,
+                transform.inverse_shape(shape),
+                _name_support(support),
+                support.event_dim == len(shape) == 2,
+            )
+        )
         return transform(jnp.zeros(sites[-1].free_shape))
 
     with jax.enable_x64(True):
@@ -164,18 +194,35 @@ def _find_sites(function: Callable) -> tuple[Site, ...]:
     return tuple(sites)
 
 
+def _name_support(support: constraints.Constraint) -> tuple | None:
+    if any(support is known for known in _SYMMETRIC_SUPPORTS):
+        return (repr(support),)
+    bounds = [
+        getattr(support, side) for side in ("lower_bound", "upper_bound") if hasattr(support, side)
+    ]
+    if not bounds or is_traced(bounds) or any(np.ptp(np.asarray(bound)) for bound in bounds):
+        return None
+    return type(support).__name__, *(np.ravel(bound)[0].item() for bound in bounds)
+
+
 def _plans(coordinates: FunctionCoordinates) -> list[tuple[tuple[str, ...], ...]]:
     """Ways in which the sites might be per component. A wrong guess only wastes the move."""
     k, alike, stacked = coordinates.n_components, defaultdict(list), []
     for site in coordinates.sites:
         if site.support is not None:
             alike[site.shape, site.support].append(site.name)
-            is_one_matrix = _SYMMETRIC_SUPPORTS[site.support].event_dim == len(site.shape) == 2
-            if site.shape[:1] == (k,) and not is_one_matrix:
+            if site.shape[:1] == (k,) and not site.is_one_matrix:
                 stacked.append(site.name)
     families = [tuple(names) for names in alike.values() if len(names) == k > 1]
     others = [(name,) for name in stacked if not any(name in family for family in families)]
-    return list(dict.fromkeys([tuple((name,) for name in stacked), (*families, *others)]))
+    every = tuple((name,) for name in stacked)
+    # When D equals K, a vector that all components share looks as if it had a row for each.
+    but_one = (
+        [every[:i] + every[i + 1 :] for i in range(len(every))]
+        if k == coordinates.n_columns
+        else []
+    )
+    return list(dict.fromkeys([every, (*families, *others), *but_one]))
 
 
 def nearest_positions(
@@ -184,7 +231,7 @@ def nearest_positions(
     """For each chain, the position whose mixture is closest to its start."""
     origin = coordinates.origin(starts, problem)
     sizes = np.cumsum([value.size for value in origin])
-    mismatch = program(_mismatch, coordinates)
+    mismatch = program(_mismatch, coordinates, brief=True)
 
     def unflatten(flat: NDArray) -> list[NDArray]:
         parts = np.split(flat.reshape(-1, sizes[-1]), sizes[:-1], axis=1)

@@ -84,15 +84,19 @@ class Placement:
         return self.put(tree, CHAINS) if self.axis == CHAINS else self.put(tree)
 
     def program(
-        self, function: Callable[..., PyTree], *static: Hashable, outputs: Callable | None = None
+        self,
+        function: Callable[..., PyTree],
+        *static: Hashable,
+        outputs: Callable | None = None,
+        brief: bool = False,
     ) -> Program:
         """Compile ``function(*static, per_chain, problem, *shared)``.
 
         `outputs` maps the chains' axis name to the result's sharding; by default chains lead.
         """
         if self.axis is None:
-            return program(function, *static, threaded=self.n_workers > 1)
-        return program(_sharded, self.mesh, function, static, outputs)
+            return program(function, *static, threaded=self.n_workers > 1, brief=brief)
+        return program(_sharded, self.mesh, function, static, outputs, brief=brief)
 
     def _load_spread(self, problem: Problem, table: Table) -> Problem:
         """Each process gives its own rows; all devices get equally many blocks."""

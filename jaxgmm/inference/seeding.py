@@ -53,7 +53,7 @@ def seed_parameters(
 
     start = (jnp.full_like(weights, jnp.inf), jnp.zeros_like(x))
     # Components with known rows choose first.
-    order = np.arange(n_components) if labels is None else jnp.argsort(problem.swappable)
+    order = np.arange(n_components) if labels is None else jnp.argsort(problem.kinds)
     turns = order, random.uniform(key, (n_components, n_trials))
     (_, residuals), means = lax.scan(add_seed, start, turns)
     means = means if labels is None else means[jnp.argsort(order)]

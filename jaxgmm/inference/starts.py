@@ -58,7 +58,7 @@ def find_starts(
     is_sparse = (
         concentration < _SPARSE_CONCENTRATION or problem.prior.concentration_rate is not None
     )
-    if is_sparse and problem.swappable is None and problem.fixed.log_weights is None:
+    if is_sparse and problem.kinds is None and problem.fixed.log_weights is None:
         # Gibbs steps would take of the order of N sweeps to empty a redundant component.
         leaders = np.argsort(-own.scores)[: np.clip(search.affordable // 100, 2, 4)]
         paths = [search.prune(take(own.parameters, i), np.log(concentration)) for i in leaders]

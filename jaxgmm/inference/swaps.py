@@ -13,20 +13,21 @@ from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
-from jaxgmm.shapes import Array, Bool, Float, Int
+from jaxgmm.shapes import Array, Float, Int
 
 
 def random_swap(
-    key: random.Key, swappable: Bool[Array, " K"]
+    key: random.Key, kinds: Int[Array, " K"]
 ) -> tuple[Int[Array, "2 K"], Float[Array, ""]]:
     """The identity and one transposition, and the log uniform that decides between them."""
-    size = len(swappable)
+    size = len(kinds)
     uniforms = random.uniform(key, (3,), random.Stream.SWAP)
     first = (uniforms[0] * size).astype(jnp.int32)
     second = (first + 1 + (uniforms[1] * (size - 1)).astype(jnp.int32)) % size
     same = jnp.arange(size, dtype=jnp.int32)
     swapped = jnp.where(same == first, second, jnp.where(same == second, first, same))
-    swapped = jnp.where(swappable[first] & swappable[second], swapped, same)
+    is_useful = (kinds[first] != kinds[second]) & (kinds[first] >= 0) & (kinds[second] >= 0)
+    swapped = jnp.where(is_useful, swapped, same)
     return jnp.stack([same, swapped]), jnp.log(uniforms[2])
 
 
@@ -34,9 +35,9 @@ def maybe_swap(
     structure: Structure, key: random.Key, problem: Problem, hyper: Hyper, statistics: Statistics
 ) -> tuple[Statistics, Int[Array, " K"] | None]:
     """With the parameters integrated out; they must be drawn afresh from the result."""
-    if problem.swappable is None:
+    if problem.kinds is None:
         return statistics, None
-    orders, threshold = random_swap(key, problem.swappable)
+    orders, threshold = random_swap(key, problem.kinds)
 
     def log_marginal(order: Array) -> Array:
         assert problem.prior is not None

@@ -97,8 +97,9 @@ class Structure(ABC):
         """The inverse of a whitener: the covariance's Cholesky factor."""
 
     @abstractmethod
-    def dense_root(self, whitener: NDArray, columns: list[int]) -> Float[NDArray, "... M _"]:
-        """A matrix R for which R R' is the covariance of these columns."""
+    def split(self, whitener: NDArray, columns: list[int], count: int) -> tuple["Structure", tuple]:
+        """For these columns: the whitener of the first `count`, the rest's slopes on their whitened
+        values (None if zero), and the rest's conditional whitener; with the structure of those."""
 
     @abstractmethod
     def dense_covariance(self, whitener: Array, n_columns: int) -> Float[Array, "... D D"]: ...
@@ -211,8 +212,15 @@ class Full(Structure):
     def root(self, whitener: Array) -> Array:
         return _invert_lower(whitener)
 
-    def dense_root(self, whitener: NDArray, columns: list[int]) -> NDArray:
-        return self.root(whitener)[..., columns, :]
+    def split(self, whitener: NDArray, columns: list[int], count: int) -> tuple[Structure, tuple]:
+        # By QR, as forming the covariance would ruin an ill-conditioned one.
+        upper = np.linalg.qr(self.root(whitener)[..., columns, :].swapaxes(-1, -2), mode="r")
+        root = upper.swapaxes(-1, -2) * np.sign(self.diagonal(upper))[..., None, :]
+        return self, (
+            self.root(root[..., :count, :count]),
+            root[..., count:, :count],
+            self.root(root[..., count:, count:]),
+        )
 
     def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
         root = self.root(whitener)
@@ -301,8 +309,9 @@ class Diagonal(Structure):
     def root(self, whitener: Array) -> Array:
         return 1 / whitener
 
-    def dense_root(self, whitener: NDArray, columns: list[int]) -> NDArray:
-        return np.eye(len(columns)) / whitener[..., np.mod(columns, whitener.shape[-1]), None]
+    def split(self, whitener: NDArray, columns: list[int], count: int) -> tuple[Structure, tuple]:
+        chosen = whitener[..., np.mod(columns, whitener.shape[-1])]
+        return Diagonal(), (chosen[..., :count], None, chosen[..., count:])
 
     def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
         return whitener[..., None] ** -2 * np.eye(n_columns, dtype=whitener.dtype)

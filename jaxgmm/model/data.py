@@ -12,6 +12,7 @@ from jaxgmm.model.gaps import Gaps, group_by_pattern
 from jaxgmm.model.parameters import Units
 from jaxgmm.model.table import Table
 from jaxgmm.numerics.arrays import ceil_div, namespace
+from jaxgmm.numerics.memory import require_memory
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
 
@@ -55,9 +56,9 @@ def make_data(table: Table, units: Units, block_size: int, spread: bool = False)
     xp, total = namespace(table.values, units), table.total_weight
     observed = total
     if table.has_gaps:
-        sizes = [ceil_div(block_size, 8 << shift) * 8 for shift in range(9)]
+        sizes = [ceil_div(block_size, 8 << shift) * 8 for shift in range(14)]
         if spread:  # every part must choose alike
-            sizes = [min(block_size, 128 if block_size > 512 else 16)]
+            sizes = [128 if block_size > 512 and table.values.shape[1] <= 10 else 16]
         blocks, _ = gappy_blocks(table, units, sizes)
         observed = total - (
             table.missing.sum(0) if table.weights is None else table.weights @ table.missing
@@ -76,6 +77,11 @@ def gappy_blocks(
 ) -> tuple[Block, Int[NDArray, "blocks B"]]:
     """Blocks that each have one pattern of gaps, and their row numbers (-1 pads)."""
     numbers, gaps = group_by_pattern(table.missing, sizes)
+    require_memory(
+        24 * numbers.size * (1 + table.values.shape[1]),
+        "Rows with so many patterns of gaps",
+        "Use fewer rows or columns.",
+    )
     real = numbers >= 0
     rows = np.nan_to_num(
         block_rows(table.values[numbers.ravel()], units, numbers.shape[1]), copy=False

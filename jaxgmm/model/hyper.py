@@ -82,18 +82,16 @@ def draw_concentration(
     uniforms = random.uniform(key, (2,), random.Stream.CONCENTRATION)
     values = hyper.concentration[0] * jnp.exp(np.array([0, 4], counts.dtype) * (uniforms[0] - 0.5))
 
-    alive = hyper.concentration > 1e-30
-
     def log_rising(base: Array, count: Array) -> Array:
         count_or_one = jnp.maximum(count, 1)  # terms free of `base` cancel between the two values
         return jnp.where(count > 0, -betaln(base, count_or_one), 0)
 
     logs = jnp.log(values) - prior.concentration_rate * values
     logs += log_rising(values[:, None], counts).sum(1) - log_rising(
-        alive.sum() * values, counts.sum()
+        hyper.alive.sum() * values, counts.sum()
     )
     chosen = jnp.where(jnp.log(uniforms[1]) < logs[1] - logs[0], values[1], values[0])
-    return hyper._replace(concentration=jnp.where(alive, chosen, hyper.concentration))
+    return hyper._replace(concentration=jnp.where(hyper.alive, chosen, hyper.concentration))
 
 
 def _slice_above_floor(

@@ -10,7 +10,7 @@ from jaxgmm.model.columns import Columns
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.validation import as_floats, require_positive, require_positive_definite
 from jaxgmm.numerics.arrays import namespace
-from jaxgmm.shapes import Array, Float
+from jaxgmm.shapes import Array, Bool, Float
 
 HYPER_SHAPE = 0.5
 NO_CONCENTRATION = 1e-300
@@ -76,6 +76,10 @@ class Hyper(NamedTuple):
     concentration: Float[Array, " K"]
     mean_precision: Float[Array, ""]
     scale: Float[Array, "..."]
+
+    @property
+    def alive(self) -> Bool[Array, " K"]:
+        return self.concentration > 1e-30
 
 
 class StandardPrior(NamedTuple):

@@ -12,9 +12,9 @@ from jaxgmm.model.columns import Columns
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import NO_DATA, Data, make_data
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.prior import Prior, StandardPrior
+from jaxgmm.model.prior import StandardPrior
 from jaxgmm.model.table import Table
-from jaxgmm.shapes import Array, Bool, Float, NDArray
+from jaxgmm.shapes import Array, Float, Int, NDArray
 
 
 class Modes(NamedTuple):
@@ -37,9 +37,9 @@ class Problem(NamedTuple):
     prior: StandardPrior | None
     fixed: Parameters
     """None in each field that is free."""
-    swappable: Bool[Array, " K"] | None
-    """None if the components are exchangeable. Otherwise their order carries meaning, and these
-    are the ones that no known label pins down."""
+    kinds: Int[Array, " K"] | None
+    """None if all components are exchangeable. Otherwise only those of equal kind are; each that
+    known labels pin down has a negative kind of its own."""
     data: Data = NO_DATA
     ridge: Float[Array, " D"] | None = None
     """What maximum likelihood adds to every variance."""
@@ -82,15 +82,22 @@ class SingularError(ValueError):
     """The rows do not determine a positive-definite covariance."""
 
 
-def find_swappable(
-    table: Table, n_components: int, prior: Prior | None, fixed: Mapping[str, NDArray]
-) -> Bool[NDArray, " K"] | None:
-    per_component = list(fixed.values())
-    if prior is not None:
-        per_component += [np.atleast_1d(prior.concentration), np.atleast_2d(prior.mean)]
-    if table.labels is None and all((values == values[0]).all() for values in per_component):
+def find_kinds(
+    table: Table, n_components: int, *per_component: NDArray
+) -> Int[NDArray, " K"] | None:
+    """Tell components apart by known labels, and by any values that have a row for each."""
+    parts = [
+        np.broadcast_to(a.reshape(len(a), -1), (n_components, a[0].size)) for a in per_component
+    ]
+    if table.labels is None and all((part == part[0]).all() for part in parts):
         return None
-    return table.unlabelled_components(n_components)
+    kinds = np.unique(
+        np.hstack([np.zeros((n_components, 1)), *parts]), axis=0, return_inverse=True
+    )[1].ravel()
+    components = np.arange(n_components)
+    return np.where(
+        np.isin(components, [] if table.labels is None else table.labels), -1 - components, kinds
+    )
 
 
 def require_spread(table: Table, structure: Structure, columns: Columns) -> None:

@@ -1,5 +1,6 @@
 """Read the user's rows into a float64 array, or say what is wrong with them."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -82,9 +83,6 @@ class Table:
         table = replace(self, weights=self.weights / repeats)
         return table.take(np.repeat(np.arange(len(repeats)), repeats.astype(int))).informative()
 
-    def unlabelled_components(self, n_components: int) -> Bool[NDArray, " K"]:
-        return ~np.isin(np.arange(n_components), [] if self.labels is None else self.labels)
-
 
 def read_training_table(x: Any, sample_weight: Any, labels: Any, n_components: int) -> Table:
     table = read_table(x)
@@ -136,11 +134,11 @@ def read_table(x: Any) -> Table:
 
 def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Float[NDArray, "N D"]:
     """Rows for a fitted model. A DataFrame's columns are matched by name."""
-    if names and _as_names(list(getattr(x, "columns", ()))):
-        if missing := [name for name in names if name not in x.columns]:
-            raise ValueError(f"x lacks the columns {missing} that the model was fitted to.")
-        x = x[list(names)]
+    if labels := _matching_labels(x, names):
+        x = x[labels]
     values = read_table(x).values
+    if values.shape == (0, 1):
+        return np.empty((0, n_columns))
     if values.shape[1] != n_columns:
         hint = " Pass a single row as [row]." if np.ndim(x) == 1 else ""
         raise ValueError(f"x has {values.shape[1]} columns, but the model has {n_columns}.{hint}")
@@ -154,16 +152,26 @@ def write_filled(x: Any, filled: Float[NDArray, "N D"], names: tuple[str, ...] |
     if x.ndim == 1:
         return type(x)(filled[:, 0], index=x.index, name=x.name)
     result = x.copy()
-    for label, values in zip(
-        names if names and _as_names(list(x.columns)) else x.columns, filled.T, strict=True
-    ):
+    for label, values in zip(_matching_labels(x, names) or x.columns, filled.T, strict=True):
         if x[label].isna().any():
             result[label] = values
     return result
 
 
 def _as_names(labels: list) -> tuple[str, ...] | None:
-    return tuple(labels) if labels and all(isinstance(label, str) for label in labels) else None
+    """None for the labels 0, 1, 2, ... that pandas gives to unnamed columns."""
+    return None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def _matching_labels(x: Any, names: tuple[str, ...] | None) -> list | None:
+    labels = list(getattr(x, "columns", getattr(getattr(x, "dtype", None), "names", None) or ()))
+    by_name = {str(label): label for label in labels}
+    is_stand_in = names and all(re.fullmatch(r"x\d+", name) for name in names)
+    if not names or ((is_stand_in or not _as_names(labels)) and not set(names) <= set(by_name)):
+        return None
+    if missing := [name for name in names if name not in by_name]:
+        raise ValueError(f"x lacks the columns {missing} that the model was fitted to.")
+    return [by_name[name] for name in names]
 
 
 def _read_columns(frame: Any, labels: list) -> Table:
@@ -187,8 +195,9 @@ def _to_float(values: Any, name: str) -> NDArray:
     if kind not in "biufO":
         what = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(kind, "text")
         raise ValueError(f"{name} holds {what}; only real numbers can be modelled.")
-    if kind == "O" and hasattr(values, "isna"):
-        array = np.where(values.isna(), np.nan, array)
+    if kind == "O":  # pandas' own missing value has no float form
+        cells = [np.nan if type(cell).__name__ == "NAType" else cell for cell in array.flat]
+        array = np.fromiter(cells, object, array.size).reshape(array.shape)
     try:
         array = array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -43,38 +44,66 @@ def device_memory_errors() -> Iterator[None]:
         ) from error
 
 
+@dataclass(frozen=True)
 class Program:
-    """A jitted function whose first call with each shape compiles while other threads wait."""
+    """A function with its leading arguments bound, compiled once for each shape of the rest."""
 
-    def __init__(self, function: Callable[..., PyTree], options: dict[str, Any]) -> None:
-        self._jitted = jax.jit(function, compiler_options=options)
-        self._lock = threading.Lock()
-        self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
+    function: Callable[..., PyTree]
+    static: tuple[Hashable, ...]
+    threaded: bool
+    """Whether our own threads fill the cores."""
+    brief: bool
+    """Whether it runs so briefly that compiling is most of its cost."""
 
     def compile(self, *arguments: PyTree) -> Callable[..., PyTree]:
         leaves, tree = jax.tree.flatten(arguments)
-        signature = tree, *((a.shape, a.dtype, getattr(a, "sharding", None)) for a in leaves)
-        with self._lock, jax.enable_x64(True):
-            if signature not in self._compiled:
-                self._compiled[signature] = self._jitted.lower(*arguments).compile()
-            return self._compiled[signature]
+        with _registry_lock:
+            slot = _slot(
+                self, tree, *((a.shape, a.dtype, getattr(a, "sharding", None)) for a in leaves)
+            )
+        with slot.lock, jax.enable_x64(True):
+            if slot.compiled is None:
+                jitted = jax.jit(
+                    partial(self.function, *self.static), compiler_options=self._options()
+                )
+                slot.compiled = jitted.lower(*arguments).compile()
+            return slot.compiled
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         # The setting is local to a thread, and the caller's own is left as it was.
         with jax.enable_x64(True), device_memory_errors():
             return jax.block_until_ready(self.compile(*arguments)(*arguments))
 
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if self.threaded:
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        if self.brief and jax.default_backend() == "cpu":
+            options |= {
+                "xla_backend_optimization_level": 1,
+                "xla_cpu_parallel_codegen_split_count": 1,
+            }
+            if jax.__version_info__ < (0, 11):  # later versions lack this quicker code generator
+                options["xla_cpu_use_fusion_emitters"] = False
+        return options
+
+
+def program(
+    function: Callable[..., PyTree], *static: Hashable, threaded: bool = False, brief: bool = False
+) -> Program:
+    return Program(function, static, threaded, brief)
+
+
+@dataclass
+class _Slot:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    compiled: Callable[..., PyTree] | None = None
+
 
 _registry_lock = threading.Lock()
 
 
-def program(function: Callable[..., PyTree], *static: Hashable, threaded: bool = False) -> Program:
-    """`function` with its leading arguments bound. `threaded` says that we fill the cores."""
-    with _registry_lock:
-        return _program(function, static, threaded)
-
-
-@lru_cache(maxsize=256)
-def _program(function: Callable[..., PyTree], static: tuple, threaded: bool) -> Program:
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if threaded else {}
-    return Program(partial(function, *static), options)
+# Each program holds hundreds of memory mappings, and Linux ends a process that has 65,530.
+@lru_cache(maxsize=40)
+def _slot(*signature: Hashable) -> _Slot:
+    return _Slot()

@@ -147,15 +147,13 @@ class Model:
         raise NotImplementedError
 
     def _derive(self, ensemble: Ensemble, positions: list[int]) -> "Model":
-        return self._derived(ensemble, self.columns and tuple(self.columns[j] for j in positions))
+        return self._derived(ensemble, tuple(self.column_labels[j] for j in positions))
 
     def _positions(self, columns: list) -> list[int]:
-        names, count = self.columns or (), self.n_features
+        names, count = self.column_labels, self.n_features
         for column in columns:
             if not (column in names if isinstance(column, str) else column in range(-count, count)):
-                raise ValueError(
-                    f"The model has no column {column!r}; it has {list(names or range(count))}."
-                )
+                raise ValueError(f"The model has no column {column!r}; it has {list(names)}.")
         positions = [names.index(c) if isinstance(c, str) else int(c) % count for c in columns]
         if len(set(positions)) < len(positions):
             raise ValueError(f"A column appears twice in {columns}.")

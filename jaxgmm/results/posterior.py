@@ -22,6 +22,7 @@ from jaxgmm.model.validation import as_choice, as_count
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.numerics.programs import in_threads
 from jaxgmm.results import arviz_export, text
+from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.model import read_only
 from jaxgmm.results.summary import Row, Summary, describe_prior
@@ -31,7 +32,7 @@ from jaxgmm.shapes import Bool, Float, Int, NDArray
 class Posterior(Mixtures):
     """Posterior draws, with components aligned across draws and chains on first use.
 
-    Where components differ by prior, `fixed` or `labels`, their order is left alone.
+    Components that differ by prior, `fixed` or `labels` keep their places.
     """
 
     kind = "posterior"
@@ -90,6 +91,25 @@ class Posterior(Mixtures):
         shown = np.flatnonzero(self.occupied.mean((0, 1)) >= 0.5).tolist()
         own = component_quantities(self._aligned, self.occupied, self.column_labels, shown)
         return chain([Quantity("log_likelihood", self.log_likelihood)], own)
+
+    def average(self) -> Mixture:
+        """The mixture of the mean parameters, over the draws in which each component holds rows."""
+        ensemble, used = self._aligned, self.occupied | ~self.occupied.any((0, 1))
+        means = self.means.mean((0, 1), where=used[..., None])
+        used |= ensemble.parameters.whitener.shape[2] == 1
+        n_pieces = ensemble.parameters.means.size * self.n_features // 2**22 + 1
+        total = sum(
+            ensemble.pick(part)
+            .covariances()
+            .sum(0, where=ensemble.gather(used, part)[..., None, None])
+            for part in np.array_split(np.arange(ensemble.size), n_pieces)
+        )
+        return Mixture(
+            self.weights.mean((0, 1)),
+            means,
+            total / used.sum((0, 1))[:, None, None],
+            columns=self.columns,
+        )
 
     def coclustering(self, rows: Any = None) -> Float[NDArray, "N N"]:
         """Probability that two of the fitted rows share a component. `rows` indexes a subset."""
@@ -163,9 +183,11 @@ class Posterior(Mixtures):
 
     @cached_property
     def _orders(self) -> Int[NDArray, "C S K"] | None:
-        if self.n_components == 1 or self._job.task.problem.swappable is not None:
+        kinds = self._job.task.problem.kinds
+        kinds = np.zeros(self.n_components, int) if kinds is None else kinds
+        if len(set(kinds)) == self.n_components:
             return None
-        return find_orders(self._ensemble, self._trace.draws.occupied, self.log_likelihood)
+        return find_orders(self._ensemble, self._trace.draws.occupied, self.log_likelihood, kinds)
 
     @cached_property
     def _aligned(self) -> Ensemble:

@@ -1,5 +1,6 @@
 """Other software, each behind one small call. Imports are local, as any of it may be missing."""
 
+import os
 import subprocess
 import tempfile
 import warnings
@@ -18,7 +19,11 @@ def bayesm(
         x.T.tofile(rows)
         arguments = [rows, len(x), n_components, n_sweeps, seed, *[trace] * traced]
         command = ["Rscript", Path(__file__).with_name("bayesm.R"), *map(str, arguments)]
-        seconds = float(subprocess.run(command, check=True, capture_output=True).stdout)
+        # Its matrices are too small to gain from BLAS threads, which only slow it down.
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        seconds = float(
+            subprocess.run(command, check=True, capture_output=True, env=environment).stdout
+        )
         return seconds, np.fromfile(trace) if traced else None
 
 

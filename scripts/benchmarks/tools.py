@@ -123,6 +123,7 @@ peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][
 print(json.dumps({{"result": result, "megabytes": int(peak.split()[1]) / 1024}}))
 """
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
     options = {"cwd": Path(__file__).parents[1], "env": environment, "stdout": subprocess.PIPE}
     seconds, done = timed(
         lambda: subprocess.run([sys.executable, "-c", code], check=True, **options)

@@ -19,7 +19,14 @@ if sys.argv[1] == "chains":
     assert len(np.unique(three.log_likelihood[:, -1])) == 7
     np.testing.assert_allclose(three.resume(5).means, one.resume(5).means)
     post = gm.sample(
-        exact.X, 3, method="collapsed", prior=exact.PRIOR, n_chains=100, devices=jax.devices()
+        exact.X,
+        3,
+        method="collapsed",
+        prior=exact.PRIOR,
+        n_chains=100,
+        n_warmup=50,
+        n_draws=200,
+        devices=jax.devices(),
     )
     assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) < 4.5
 else:

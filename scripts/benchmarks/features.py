@@ -1,0 +1,202 @@
+"""Everything around the samplers: summaries, prediction, real tables, selection and defaults."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import jaxgmm as gm
+from benchmarks import core, peers, tools
+from benchmarks.samplers import quietly
+from benchmarks.tools import Settings, Shape, found, heading, row, steady, timed, warm_seconds
+
+
+def summary_run(shape: Shape, n_draws: int, n_new_rows: int) -> list[float]:
+    x = tools.clusters(shape, 0)
+    sampling, post = timed(
+        lambda: quietly(x, shape.n_components, n_chains=shape.n_chains, n_draws=n_draws)
+    )
+    summary, _ = timed(post.summary)
+    new = np.resize(x, (n_new_rows, x.shape[1]))
+    return [sampling, summary, timed(lambda: post.thinned(200).predict_proba(new))[0]]
+
+
+def analysis(settings: Settings) -> None:
+    columns = "sample", "summary", "new rows", "predict_proba over 200 draws", "peak MB"
+    heading("Summaries and prediction in a fresh process: seconds", "shape", "draws", *columns)
+    cases = [
+        (Shape(5000, 2, 4, 32), 1000, 100_000),
+        (Shape(272, 2, 2, 410), 1000, 100_000),
+        (Shape(272, 2, 2, 4096), 1000, 1_000_000),
+    ]
+    for shape, n_draws, n_new in [(Shape(100, 2, 2, 4), 20, 100)] if settings.tiny else cases:
+        run = tools.fresh_process(summary_run, shape, n_draws, n_new)
+        row(shape, n_draws, *run["result"][:2], f"{n_new:,}", run["result"][2], run["megabytes"])
+
+
+def tables(settings: Settings) -> None:
+    heading("Real tables, once compiled", "case", "seconds", "baseline", "its seconds", "ratio")
+
+    def compare(case: str, ours: float, baseline: str, theirs: float) -> None:
+        row(case, ours, baseline, theirs, theirs / ours)
+
+    shape = Shape(settings.size(100_000), 8, 5, 4)
+    x = tools.clusters(shape, settings.seed)
+    gappy = np.where(np.random.default_rng(0).random(x.shape) < 0.1, np.nan, x)
+    for name, steps in [("EM", core.em_steps), ("Gibbs", core.gibbs_steps)]:
+        with_gaps, complete = (steady(partial(steps, rows, shape), settings) for rows in (gappy, x))
+        compare(f"{name} step, {shape}, 10% missing", with_gaps, "complete rows", complete)
+    if not found("sklearn"):
+        return
+    sets = [tools.clusters((200, 2, 3), seed) for seed in range(20 if settings.tiny else 1000)]
+    ours = warm_seconds(
+        lambda: gm.fit_many(sets, 3, prior=gm.Prior(), n_init=8, tol=1e-4), settings
+    )
+    loop = (
+        timed(lambda: [peers.scikit_learn(rows, 3, n_init=8, tol=1e-4) for rows in sets[::10]])[0]
+        * 10
+    )
+    compare(
+        f"fit_many, {len(sets)} sets of 200 rows, 8 restarts",
+        ours,
+        "scikit-learn loop (a tenth, x10)",
+        loop,
+    )
+    estimator = warm_seconds(lambda: gm.sklearn.GaussianMixture(5, random_state=0).fit(x), settings)
+    seed = np.random.RandomState(0).randint(2**31)
+    compare(
+        f"the estimator, N={len(x):,}",
+        estimator,
+        "gm.fit",
+        warm_seconds(lambda: gm.fit(x, 5, seed=seed), settings),
+    )
+
+
+def bic_search(program: str, shape: Shape, seed: int) -> int:
+    x, counts = tools.clusters(shape, seed), range(1, 11)
+    if program == "jaxgmm":
+        return gm.select(x, counts, n_init=shape.n_chains).n_components
+    return min(counts, key=lambda k: peers.scikit_learn(x, k, n_init=shape.n_chains).bic(x))
+
+
+def selection(settings: Settings) -> None:
+    if not found("sklearn"):
+        return
+    heading(
+        "BIC over K=1..10 in a fresh process: seconds",
+        "shape",
+        "jaxgmm",
+        "its K",
+        "scikit-learn",
+        "its K",
+        "ratio",
+    )
+    shape = Shape(settings.size(100_000), 4, 5, 8)
+    ours, peer = (
+        tools.fresh_process(bic_search, program, shape, settings.seed)
+        for program in ("jaxgmm", "sklearn")
+    )
+    row(
+        shape,
+        ours["seconds"],
+        ours["result"],
+        peer["seconds"],
+        peer["result"],
+        peer["seconds"] / ours["seconds"],
+    )
+
+
+def defaults(settings: Settings) -> None:
+    if not found("sklearn"):
+        return
+    heading(
+        "Default calls, once compiled: seconds",
+        "shape",
+        "call",
+        "jaxgmm",
+        "scikit-learn",
+        "ratio",
+        "log-likelihood gain",
+    )
+    for shape in [Shape(settings.size(500_000), 2, 8, 1), Shape(settings.size(500_000), 10, 6, 1)]:
+        x, k = tools.clusters(shape, settings.seed), shape.n_components
+        fit, (seconds, peer) = gm.fit(x, k), timed(partial(peers.scikit_learn, x, k))
+        ours = warm_seconds(partial(gm.fit, x, k), settings)
+        row(
+            shape, "fit", ours, seconds, seconds / ours, fit.log_likelihood - peer.score(x) * len(x)
+        )
+        for name, theirs in [
+            ("log_density", peer.score_samples),
+            ("predict_proba", peer.predict_proba),
+        ]:
+            ours, seconds = (
+                warm_seconds(partial(call, x), settings) for call in (getattr(fit, name), theirs)
+            )
+            row(shape, name, ours, seconds, seconds / ours, "")
+
+
+def single(settings: Settings) -> None:
+    heading(
+        "One chain or restart: ns per row and step",
+        "shape",
+        "Gibbs",
+        "bayesm",
+        "EM",
+        "scikit-learn float32",
+        "gmmx",
+    )
+    for shape in core.SHAPES[1:2] if settings.tiny else core.SHAPES:
+        shape = shape._replace(n_chains=1, n_rows=min(shape.n_rows, 1_000_000 // shape.n_columns))
+        row(
+            shape,
+            *(
+                core.nanoseconds(m, shape, settings)
+                for m in ("gibbs", "bayesm", "em", "sklearn32", "gmmx")
+            ),
+        )
+
+
+def every_call(shape: Shape, covariance_type: str, spread: float, n_draws: int) -> dict[str, float]:
+    x, k, times = tools.clusters(shape, 1, spread), shape.n_components, {}
+    options = {"n_chains": shape.n_chains, "n_warmup": n_draws // 2, "n_draws": n_draws}
+    times["fit"], fit = timed(
+        lambda: gm.fit(x, k, covariance_type=covariance_type, prior=gm.Prior())
+    )
+    times["sample"], post = timed(lambda: quietly(x, k, covariance_type=covariance_type, **options))
+    gappy = np.where(np.random.default_rng(0).random(x[:1000].shape) < 0.05, np.nan, x[:1000])
+    with tempfile.TemporaryDirectory() as folder:
+        calls = {
+            "summary": post.summary,
+            "predict": lambda: fit.predict(x),
+            "log_density": lambda: post.log_density(x[:1000]),
+            "impute": lambda: fit.impute(gappy),
+            "partition": post.partition,
+            "save, load": lambda: (post.save(path := Path(folder) / "run.npz"), gm.load(path)),
+        }
+        return times | {name: timed(call)[0] for name, call in calls.items()}
+
+
+def survey(settings: Settings) -> None:
+    """Sizes that nothing was tuned to. Each figure includes its own compilation."""
+    cases = [
+        (Shape(50, 1, 1, 1), "full", 3, 1000),
+        (Shape(777, 5, 3, 512), "tied", 1, 1000),
+        (Shape(30_000, 3, 7, 8), "full", 1e4, 1000),
+        (Shape(20_000, 256, 12, 4), "diag", 1, 100),
+        (Shape(40_000, 2, 256, 4), "spherical", 100, 100),
+        (Shape(8000, 128, 4, 4), "full", 1, 100),
+    ]
+    for index, (shape, *case) in enumerate(cases[:1] if settings.tiny else cases):
+        run = tools.fresh_process(every_call, shape, *case)
+        if not index:
+            heading(
+                "Every call, in a fresh process: seconds",
+                "shape",
+                "type",
+                "spread",
+                "draws",
+                *run["result"],
+                "peak MB",
+            )
+        row(shape, *case, *run["result"].values(), run["megabytes"])

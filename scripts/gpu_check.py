@@ -1,0 +1,76 @@
+"""Run the exactness and precision tests, then the device benchmark, and write one table.
+
+Needs only jax, NumPyro, NumPy, SciPy, matplotlib and pytest, and stops after 8 minutes. With no
+GPU it runs the same steps on the CPU, at smaller sizes.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TEST_SECONDS, TOTAL_SECONDS = 240, 470
+CHECKS = {
+    "blocked Gibbs, enumeration": "tests/test_blocked_gibbs.py::test_matches_enumeration",
+    "blocked Gibbs, Geweke": "tests/test_blocked_gibbs.py::test_geweke_with_the_learned_prior[full]",
+    "collapsed Gibbs, enumeration": "tests/test_collapsed_gibbs.py::test_matches_enumeration",
+    "HMC, enumeration": "tests/test_hmc.py::test_matches_enumeration[full]",
+    "EM, the posterior's mode": "tests/test_em.py::test_map_is_the_mode_of_the_posterior",
+    "far clusters in odd units": "tests/test_precision.py::test_far_clusters_in_odd_units",
+    "the rounding bound": "tests/test_precision.py::test_the_bound_covers_float32s_real_error",
+    "long sums": "tests/test_precision.py::test_counts_and_sums_past_float32s_reach",
+}
+
+
+def run(deadline: float, *arguments: str) -> tuple[str, str]:
+    # Several processes share the card, so none may claim most of its memory.
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    options = {
+        "cwd": ROOT,
+        "env": environment,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+    }
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments], timeout=max(deadline - time.time(), 0), **options
+        )
+    except subprocess.TimeoutExpired as expired:
+        return "out of time", (expired.output or b"").decode()
+    return "FAILED" if done.returncode else "passed", done.stdout.decode()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("output") / "gpu_check.md")
+    path, start = parser.parse_args().output, time.time()
+    test = partial(run, start + TEST_SECONDS, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, len(CHECKS))) as pool:
+        results = dict(zip(CHECKS, pool.map(test, CHECKS.values()), strict=True))
+    results["benchmark"] = run(
+        start + TOTAL_SECONDS, "scripts/benchmark.py", "device", "--repeats=1", "--seconds=0.5"
+    )
+    lines = [
+        "| check | result |",
+        "|---|---|",
+        *(f"| {name} | {status} |" for name, (status, _) in results.items()),
+    ]
+    shown = [
+        output
+        for name, (status, output) in results.items()
+        if status != "passed" or name == "benchmark"
+    ]
+    report = "\n".join([*lines, "", *shown, f"Took {time.time() - start:.0f} s."])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(report + "\n")
+    print(report)
+    sys.exit(any(status != "passed" for status, _ in results.values()))
+
+
+if __name__ == "__main__":
+    main()

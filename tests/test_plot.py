@@ -1,0 +1,53 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import blobs
+from matplotlib.figure import Figure
+
+import jaxgmm as gm
+
+# As mathtext, the first name would fail to draw.
+FRAME = pd.DataFrame(blobs([[0, 0, 0], [5, 5, 1]], size=40), columns=[r"$\nonsense$", "b", "c"])
+
+
+@pytest.fixture(scope="module")
+def post():
+    return gm.sample(FRAME, 2, n_draws=50)
+
+
+def drawn(artist):
+    artist.get_figure(root=True).savefig(io.BytesIO())
+    return artist
+
+
+def test_density_in_one_column(post):
+    ax, model = Figure().subplots(), post.marginal(0)
+    assert drawn(gm.plot.density(model, FRAME, ax=ax, n_curves=5)) is ax
+    grid, curve = ax.lines[5].get_data()
+    np.testing.assert_allclose(curve, np.exp(model.log_density(grid)))
+    assert ax.get_xlabel() == FRAME.columns[0] and len(ax.lines) == 7 and len(ax.collections) == 1
+
+
+@pytest.mark.parametrize("plot", [gm.plot.density, gm.plot.clusters])
+def test_two_columns_are_coloured_by_membership(post, plot):
+    for model in (post.marginal([0, 1]), post.as_mixtures(1)[0].marginal([0, 1])):
+        colours = drawn(plot(model, FRAME, ax=Figure().subplots())).collections[0].get_facecolors()
+        assert np.ptp(colours[:40], axis=0).max() < 0.1 < abs(colours[0] - colours[-1]).max()
+    with pytest.raises(ValueError, match="pairs"):
+        plot(post, FRAME)
+
+
+def test_pairs_traces_and_coclustering(post):
+    assert len(drawn(gm.plot.pairs(post, FRAME, fig=Figure())).axes) == 6
+    figure = drawn(gm.plot.trace(post, [f"mean[1, {FRAME.columns[0]}]"], fig=Figure()))
+    np.testing.assert_array_equal(figure.axes[0].lines[3].get_ydata(), post.means[3, :, 1, 0])
+    image = drawn(gm.plot.coclustering(post, ax=Figure().subplots())).images[0].get_array()
+    assert image[:40, :40].min() > 0.9 and image[:40, 40:].max() < 0.1
+
+
+def test_selection():
+    result = gm.select(FRAME, [1, 2])
+    ax = drawn(gm.plot.selection(result, ax=Figure().subplots()))
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), list(result.scores.values()))
