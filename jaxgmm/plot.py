@@ -45,7 +45,8 @@ def density(
         _contours(ax, model, rows)
         _name_axes(ax, *model.column_labels)
         return ax
-    grid = np.linspace(*_limits(model, rows)[:, 0], 400)
+    low, high = _limits(model, rows)[:, 0]
+    grid = np.linspace(low, high, 400)
     # Narrow components could fall between evenly spaced points.
     grid = np.unique(np.r_[grid, np.clip(model.simulate(200, seed=0)[:, 0], grid[0], grid[-1])])
     if isinstance(model, Mixtures):
@@ -246,12 +247,20 @@ def _colours(model: Model, rows: NDArray) -> Float[NDArray, "N 3"]:
 
 
 def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
-    ax.scatter(*rows.T, c=colours, s=np.clip(4000 / max(len(rows), 1), 3, 20), lw=0, alpha=0.85)
+    ax.scatter(
+        rows[:, 0],
+        rows[:, 1],
+        c=colours,
+        s=np.clip(4000 / max(len(rows), 1), 3, 20),
+        lw=0,
+        alpha=0.85,
+    )
 
 
 def _contours(ax: Axes, model: Model, rows: NDArray) -> None:
     model = _lighter(model)
-    grid = np.meshgrid(*np.linspace(*_limits(model, rows), 120).T)
+    low, high = _limits(model, rows)
+    grid = np.meshgrid(*np.linspace(low, high, 120).T)
     heights = model.log_density(np.reshape(grid, (2, -1)).T).reshape(grid[0].shape)
     levels = np.quantile(model.log_density(model.simulate(4000, seed=0)), 1 - np.array(_MASSES))
     ax.contour(
@@ -268,7 +277,7 @@ def _ellipses(ax: Axes, model: Model, n_draws: int) -> None:
     draws = model.as_mixtures(n_draws) if isinstance(model, Mixtures) else [model]
     angles = np.linspace(0, 2 * np.pi, 100)
     circle = np.sqrt(-2 * np.log(0.1)) * np.array([np.cos(angles), np.sin(angles)])
-    style = {"lw": 0.7, "alpha": 0.4} if len(draws) > 1 else {"lw": 1.8}
+    style: dict[str, Any] = {"lw": 0.7, "alpha": 0.4} if len(draws) > 1 else {"lw": 1.8}
     for draw in draws:
         for k, colour in enumerate(_palette(model.n_components)):
             if draw.weights[k] > 0.02 / model.n_components:

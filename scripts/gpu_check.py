@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 TEST_SECONDS, TOTAL_SECONDS = 240, 470
 CHECKS = {
     "blocked Gibbs, enumeration": "tests/test_blocked_gibbs.py::test_matches_enumeration",
-    "blocked Gibbs, Geweke": "tests/test_blocked_gibbs.py::test_geweke_with_the_learned_prior[full]",
+    "Geweke": "tests/test_blocked_gibbs.py::test_geweke_with_the_learned_prior[full]",
     "collapsed Gibbs, enumeration": "tests/test_collapsed_gibbs.py::test_matches_enumeration",
     "HMC, enumeration": "tests/test_hmc.py::test_matches_enumeration[full]",
     "EM, the posterior's mode": "tests/test_em.py::test_map_is_the_mode_of_the_posterior",

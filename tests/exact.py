@@ -1,4 +1,4 @@
-"""Exact posteriors of tiny problems, by summing over every labelling. Shares no code with jaxgmm."""
+"""Exact posteriors of tiny problems, by summing over every labelling, without jaxgmm's code."""
 
 import itertools
 from math import lgamma

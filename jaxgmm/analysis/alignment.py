@@ -58,7 +58,7 @@ def find_orders(
         return np.split(members, range(group_size, len(members), group_size))
 
     known = np.concatenate([probabilities(members) for members in groups(chosen)])
-    average, orders = known[ensemble.gather(log_likelihood, chosen).argmax()], None
+    average, orders = known[ensemble.gather(log_likelihood, chosen).argmax()], np.empty(0, int)
     for _ in range(_MOST_ROUNDS):
         previous, orders = orders, _assign(known, average, kinds)
         average = np.take_along_axis(known, orders[..., None], 1).mean(0)

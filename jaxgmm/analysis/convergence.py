@@ -34,7 +34,6 @@ def assess(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Con
     """`start_order` lists the chains so that those which began alike are neighbours."""
     if draws.shape[1] < FEWEST_DRAWS or draws.min() == draws.max():
         return UNKNOWN
-    draws = draws - draws[0, 0]  # a large offset would cost digits
     halves = _split(draws)
     scores = _normal_scores(halves), _normal_scores(abs(halves - np.median(halves)))
     tails = [_ess(halves <= level) for level in np.quantile(draws, [0.05, 0.95])]

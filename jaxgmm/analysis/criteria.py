@@ -24,7 +24,7 @@ def pointwise_log_likelihood(ensemble: Ensemble, table: Table) -> Float[NDArray,
 
 
 def leave_one_out(ensemble: Ensemble, table: Table) -> Float[NDArray, " N"]:
-    """Log density of each row given the others, by truncated importance sampling (Ionides, 2008)."""
+    """Log density of each row given the others, by truncated importance sampling."""
     sample, scores = ensemble.thinned(4000), []
     for part in predictive.row_pieces(sample, len(table.values)):
         logs = pointwise_log_likelihood(sample, table.take(part))

@@ -72,9 +72,15 @@ def diagnose(
         faults.append(f"At least {FEWEST_DRAWS} draws a chain are needed to judge convergence.")
     elif unsettled and not trapped:
         worst = max(unsettled, key=judged.__getitem__)
-        fault = f"The chains disagree: R-hat is {judged[worst]:.3f} for {worst}, and should be under {RHAT_LIMIT}."
+        fault = (
+            f"The chains disagree: R-hat is {judged[worst]:.3f} for {worst}, "
+            f"and should be under {RHAT_LIMIT}."
+        )
         if set(unsettled).isdisjoint(label_free):
-            fault += " They do agree on the fit as a whole, so predictions are less affected; the components may be weakly identified."
+            fault += (
+                " They do agree on the fit as a whole, so predictions are less affected; "
+                "the components may be weakly identified."
+            )
         faults.append(
             f"{fault} Run longer with resume(), or raise n_warmup, or try fewer components."
         )
@@ -82,7 +88,8 @@ def diagnose(
         wanted = int(n_draws * (1.5 * ESS_LIMIT / ess - 1))
         worst = next(name for name in sizes if sizes[name] == ess)
         faults.append(
-            f"Only {ess:.0f} effective draws of {worst}, where {ESS_LIMIT} are wanted. Try resume({wanted})."
+            f"Only {ess:.0f} effective draws of {worst}, where {ESS_LIMIT} are wanted. "
+            f"Try resume({wanted})."
         )
     if faults:
         notes = ["Not converged.", *faults]
@@ -108,7 +115,8 @@ def quick_faults(draws: Draw, n_parameters: int) -> list[str]:
         rhat = plain_rhat(draws.log_likelihood)
         if rhat > _ALARMING_RHAT:
             faults.append(
-                f"The chains disagree on the log-likelihood (R-hat {rhat:.2f}). Raise n_warmup and n_draws."
+                f"The chains disagree on the log-likelihood (R-hat {rhat:.2f}). "
+                "Raise n_warmup and n_draws."
             )
     return faults
 
@@ -130,8 +138,9 @@ def _chain_faults(trapped: list[int], draws: Draw) -> list[str]:
     if trapped:
         levels = draws.log_likelihood.mean(1)
         faults.append(
-            f"{_chains(trapped)} trapped in a poorer mode, up to {np.ptp(levels):,.0f} log-likelihood "
-            "units below the best. Sample again with init unset, or with init=gm.fit(...)."
+            f"{_chains(trapped)} trapped in a poorer mode, up to {np.ptp(levels):,.0f} "
+            "log-likelihood units below the best. Sample again with init unset, or with "
+            "init=gm.fit(...)."
         )
     if draws.transition is None:
         return faults
@@ -157,8 +166,9 @@ def _limits(n_chains: int, ancestry: Ancestry | None) -> list[str]:
     if not ancestry.n_moved:
         return []
     note = (
-        f"{ancestry.n_moved:,} of {n_chains:,} chains began at an optimum that another chain's search "
-        f"found; {ancestry.n_agreeing:,} of {ancestry.n_searches:,} independent searches reached it."
+        f"{ancestry.n_moved:,} of {n_chains:,} chains began at an optimum that another chain's "
+        f"search found; {ancestry.n_agreeing:,} of {ancestry.n_searches:,} independent searches "
+        "reached it."
     )
     return [note + " A better one may exist: compare other seeds." * (ancestry.n_agreeing < 2)]
 

@@ -121,7 +121,7 @@ def _prepare_tails(structure: Structure, arithmetic: Arithmetic, parameters: Par
 
 
 def _tail_scores(structure: Structure, prepared: tuple, block: Block) -> Scores:
-    """The chance of lying further from the mean of one's own component, averaged over components."""
+    """The chance of lying further from the mean of one's own, uncertain, component."""
     scorer, peaks = prepared
     scored, n_observed = rows.score(structure, scorer, block), len(block.rows) - 1
     if scored.regressions is not None:

@@ -104,7 +104,8 @@ def _read_tables(data_sets: Iterable[Any]) -> list[Table]:
     for position, table in enumerate(tables):
         if table.values.shape[1] != tables[0].values.shape[1]:
             raise ValueError(
-                f"Data set {position} has {table.values.shape[1]} columns, but the first has {tables[0].values.shape[1]}."
+                f"Data set {position} has {table.values.shape[1]} columns, "
+                f"but the first has {tables[0].values.shape[1]}."
             )
     return tables
 

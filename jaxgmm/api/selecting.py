@@ -128,7 +128,7 @@ def evidence(
 
 
 def _evidence_rows(table: Table, key: random.Key) -> Table:
-    """Written out and shuffled: sorted rows would meet each new cluster late, with few particles ready."""
+    """Written out, and shuffled: sorted rows would reveal a cluster when few particles suit it."""
     table = table.informative()
     if table.has_gaps:
         raise ValueError(

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from jaxgmm.inference.kernel import Kernel
 from jaxgmm.inference.placement import CHAINS, Placement
+from jaxgmm.model.data import NO_DATA
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import TOLERANCE, Arithmetic, Ladder, rounding_error, step_down_error
 from jaxgmm.model.problem import Problem
@@ -35,7 +36,7 @@ class Checkpoint(NamedTuple):
     keys: Int[NDArray, "C 2"]
     rungs: Int[NDArray, " C"]
     """Each chain's position on the ladder of arithmetics."""
-    step: Int[NDArray, ""]
+    step: Int[Array, ""]
 
 
 class Schedule(NamedTuple):
@@ -135,7 +136,7 @@ class Driver:
         """The problem on the host, with only the shapes of its rows."""
         data = self.problem.data
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), data.blocks)
-        outline = jax.device_get(self.problem._replace(data=data._replace(blocks=None)))
+        outline = jax.device_get(self.problem._replace(data=data._replace(blocks=NO_DATA.blocks)))
         return outline._replace(data=outline.data._replace(blocks=shapes))
 
     def run(

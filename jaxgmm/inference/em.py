@@ -92,8 +92,8 @@ class EM(Kernel):
             self.prior.concentration is None or np.min(self.prior.concentration) < 1
         ):
             raise ValueError(
-                "With a concentration that can be below 1 the posterior has no mode, as it grows without "
-                "bound when a weight nears 0. Use a concentration of at least 1, or gm.sample."
+                "With a concentration that can be below 1 the posterior has no mode, as it grows "
+                "without bound when a weight nears 0. Use one of at least 1, or gm.sample."
             )
         return self.prior
 
@@ -208,7 +208,7 @@ class EM(Kernel):
         return given + hyper.log_density(self.structure, problem.prior, learned)
 
     def _least_variance(self, problem: Problem) -> Float[Array, " D"]:
-        """A hundredth of the rounding variance: anything thinner fits the rounding, not the data."""
+        """A hundredth of the rounding variance: anything thinner fits only the rounding."""
         columns = problem.columns
         least = namespace(columns).minimum(columns.resolution**2 / 1200, columns.variance / 1000)
         return self.structure.average_columns(least)

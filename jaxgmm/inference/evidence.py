@@ -54,7 +54,7 @@ def estimate(task: Task, key: random.Key, n_particles: int) -> Evidence:
         inputs = (
             rng.integers(2**32, size=(count, 2), dtype=np.uint32),
             states,
-            np.tile(np.int32([seen, stop]), (count, 1)),
+            np.tile(np.array([seen, stop], np.int32), (count, 1)),
         )
         moved, log_weights, errors = driver.map(
             _stage, (task.kernel.without_values(), driver.ladder[rung]), inputs

@@ -17,6 +17,7 @@ from jaxgmm.inference.swaps import random_swap
 from jaxgmm.model import rows
 from jaxgmm.model.allocation import Drawn
 from jaxgmm.model.columns import Columns
+from jaxgmm.model.data import NO_DATA
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
@@ -27,6 +28,8 @@ from jaxgmm.model.validation import as_count, as_number
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
 from jaxgmm.shapes import Array, Int, NDArray
+
+_NO_TRANSITION = Transition(np.False_, np.float64(0), np.int32(0))
 
 
 class HMCState(NamedTuple):
@@ -135,20 +138,24 @@ class HMCGibbs(Sampler):
     def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
         return self
 
+    def arrange_starts(self, starts: Parameters, table: Table) -> Parameters:
+        if (
+            self.function is None
+            or self.function.per_component
+            or self.fixed
+            or table.labels is not None
+        ):
+            return starts
+        # No swap move can reorder these. The usual reason is a prior that orders the means.
+        order = starts.means[..., 0].argsort(1)
+        return take(starts, (np.arange(len(order))[:, None], order))
+
     def first_states(
         self, keys: NDArray, parameters: Parameters, problem: Problem, run: MapChains
     ) -> HMCState:
         if self.function is None:
             return super().first_states(keys, parameters, problem, run)
-        if (
-            not self.function.per_component
-            and problem.data.blocks.labels is None
-            and not self.fixed
-        ):
-            parameters = _sorted_by_first_mean(
-                parameters
-            )  # the usual reason: an ordering constraint
-        rowless = problem._replace(data=problem.data._replace(blocks=None))
+        rowless = problem._replace(data=problem.data._replace(blocks=NO_DATA.blocks))
         positions = nearest_positions(self.function, parameters, rowless)
         return run(_begin_group, self.without_values(), (keys, parameters, positions))
 
@@ -166,7 +173,7 @@ class HMCGibbs(Sampler):
         fresh = self._numpyro_kernel(jnp.sum).init(key, self.n_warmup, flat, (), {})
         adaptation, transition = (
             jax.tree.leaves(fresh.adapt_state),
-            self.empty_record(problem).transition,
+            _NO_TRANSITION,
         )
         return HMCState(start, hyper, position, parameters, order, fresh.i, adaptation, transition)
 
@@ -212,8 +219,7 @@ class HMCGibbs(Sampler):
         return super().record(state, info)._replace(transition=state.transition)
 
     def empty_record(self, problem: Problem) -> Draw:
-        transition = Transition(np.False_, np.float64(0), np.int32(0))
-        return super().empty_record(problem)._replace(transition=transition)
+        return super().empty_record(problem)._replace(transition=_NO_TRANSITION)
 
     def step_cost(self, n_rows: int, n_columns: int) -> float:
         return 2 * super().step_cost(n_rows, n_columns) + 50 * super().step_cost(0, n_columns)
@@ -257,11 +263,6 @@ class HMCGibbs(Sampler):
             adapt_step_size=False,
             adapt_mass_matrix=False,
         )
-
-
-def _sorted_by_first_mean(parameters: Parameters) -> Parameters:
-    order = parameters.means[..., 0].argsort(1)
-    return take(parameters, (np.arange(len(order))[:, None], order))
 
 
 def _begin_group(

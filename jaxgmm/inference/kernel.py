@@ -195,7 +195,9 @@ class Kernel(ABC):
             require_spread(table, structure, columns)
         return Problem(
             columns,
-            prior and standard_prior(prior, structure, self.n_components, columns, fixed),
+            None
+            if prior is None
+            else standard_prior(prior, structure, self.n_components, columns, fixed),
             standard_parameters(structure, columns.units, **fixed),
             find_kinds(table, self.n_components, *fixed.values(), *self._prior_by_component()),
         )

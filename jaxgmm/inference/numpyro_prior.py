@@ -17,6 +17,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.infer.util import log_density
 
 from jaxgmm.inference.coordinates import Place
+from jaxgmm.inference.sampler import prior_of
 from jaxgmm.model.covariance import STRUCTURES
 from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.problem import Problem
@@ -76,7 +77,8 @@ class FunctionCoordinates:
 
     def user_values(self, position: list[Array], order: Int[Array, " K"]) -> tuple[tuple, Array]:
         """Weights, means and covariances, and the log density of the position."""
-        values, log_jacobians, returned = {}, [], []
+        values: dict[str, Array] = {}
+        log_jacobians, returned = [], []
 
         def constrain(site: dict) -> Array | None:
             if not _is_latent(site):
@@ -254,7 +256,7 @@ def _mismatch(
     coordinates: FunctionCoordinates, positions: list, starts: Parameters, problem: Problem
 ) -> tuple[Array, list]:
     def cross_entropy(position: list, start: Parameters) -> Array:
-        place = Place(start, np.arange(coordinates.n_components), None)
+        place = Place(start, np.arange(coordinates.n_components), prior_of(problem).initial)
         parameters, log_prior = coordinates.evaluate(position, place, problem)
         shares = jnp.maximum(jnp.exp(start.log_weights), 0.1 / problem.data.total_weight)
         scatter = shares[:, None, None] * _FULL.dense_covariance(

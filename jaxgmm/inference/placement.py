@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import Spread, pad_blocks
+from jaxgmm.model.data import NO_DATA, Spread, pad_blocks
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile, cpu_count
@@ -69,7 +69,7 @@ class Placement:
         return self.put(problem.with_rows(table, self.block_size))
 
     def put(self, tree: PyTree, *spec: str) -> PyTree:
-        """Copy host arrays to the devices: each whole, or as this process's part of a sharded one."""
+        """Copy host arrays to the devices: whole, or as this process's part of sharded ones."""
         with jax.enable_x64(True), device_memory_errors():
             if self.axis is None:
                 return jax.device_put(tree, self.devices[0])
@@ -115,7 +115,10 @@ class Placement:
             data.blocks, each * n_local, each * self.devices.index(self.local_devices[0])
         )
         totals = data._replace(
-            blocks=None, total_weight=weight, rows_per_weight=n_rows / weight, log_volume=log_volume
+            blocks=NO_DATA.blocks,
+            total_weight=weight,
+            rows_per_weight=n_rows / weight,
+            log_volume=log_volume,
         )
         problem = self.put(problem._replace(data=totals))
         return problem._replace(
@@ -191,7 +194,7 @@ def place(
 ) -> Placement:
     """Spread rows if chains are few and rows many, or if each host has its own; else chains."""
     if devices is None:
-        default = jax.config.jax_default_device
+        default = jax.config.values["jax_default_device"]
         devices = (
             default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],
         )

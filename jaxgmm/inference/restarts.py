@@ -13,7 +13,7 @@ from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
-from jaxgmm.shapes import Float, Int, NDArray
+from jaxgmm.shapes import Array, Float, Int, NDArray
 
 MOST_RESTARTS = 128
 _FINALISTS = 4
@@ -27,7 +27,7 @@ class Optimum(NamedTuple):
 
 def list_optima(
     states: EMState,
-    histories: Float[NDArray, "C steps"],
+    histories: Float[Array, "C steps"],
     total_weight: float,
     votes: Int[NDArray, " C"] | None = None,
 ) -> list[Optimum]:
@@ -82,7 +82,7 @@ class Restarts:
         self, search: Search, driver: Driver, optima: list[Optimum], key: random.Key
     ) -> list[Optimum]:
         states = concatenate([take(optimum.state, None) for optimum in optima])
-        votes = [optimum.n_restarts for optimum in optima]
+        votes = np.array([optimum.n_restarts for optimum in optima])
         if search.agree(np.repeat(states.objective, votes)):
             return optima
         # Scored afresh, as the search's own prior puts its scores on another scale.

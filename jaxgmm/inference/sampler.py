@@ -90,6 +90,10 @@ class Sampler(Kernel):
         is_light = table.total_weight <= _MOST_REPEATS * len(table.values)
         return table.written_out(table.missing.any(1) | is_light)
 
+    def arrange_starts(self, starts: Parameters, table: Table) -> Parameters:
+        """Put the components of searched starts in an order that the sampler can use."""
+        return starts
+
     def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
         """Keep the lower-variance Student-t predictive where it helps most, and costs little."""
         small = n_chains * n_rows <= 2**14 and n_columns <= 8

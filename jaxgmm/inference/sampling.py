@@ -116,6 +116,9 @@ class Job:
             return run_em(driver, candidates, 100, 0.02 / task.total_weight).checkpoint.states
 
         starts = find_starts(search, task.problem, search_key, self.n_chains, polish)
+        starts = starts._replace(
+            parameters=self.kernel.arrange_starts(starts.parameters, task.overview)
+        )
         return starts if self.kernel.can_jump else starts._replace(modes=None)
 
 

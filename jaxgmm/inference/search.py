@@ -58,7 +58,8 @@ class Found(NamedTuple):
         )
         votes = np.ones(len(weights), int) if votes is None else votes
         left = np.argsort(-self.scores, kind="stable")[: np.isfinite(self.scores).sum()]
-        leaders, totals = [], []
+        leaders: list[int] = []
+        totals = []
         while len(left) and len(leaders) < most:
             same = self.scores[left[0]] - self.scores[left] < resolution
             same &= abs(outline[left] - outline[left[0]]).max(1) < 0.05
@@ -232,7 +233,8 @@ class Search:
             or self.problem.fixed.means is not None
         ):
             return take(found, leaders[:1]), np.empty(0)
-        rng, met, ends = np.random.default_rng(key), [], []
+        rng, met = np.random.default_rng(key), []
+        ends: list[float] = []
         n_proposals = int(np.clip(2 * n_alive, 16, max(self.affordable, 16)))
         for leader in leaders[np.isfinite(found.scores[leaders])]:
             current, stalled = take(found, leader), 0

@@ -53,10 +53,10 @@ def seed_parameters(
 
     start = (jnp.full_like(weights, jnp.inf), jnp.zeros_like(x))
     # Components with known rows choose first.
-    order = np.arange(n_components) if labels is None else jnp.argsort(problem.kinds)
+    order = np.arange(n_components) if problem.kinds is None else jnp.argsort(problem.kinds)
     turns = order, random.uniform(key, (n_components, n_trials))
     (_, residuals), means = lax.scan(add_seed, start, turns)
-    means = means if labels is None else means[jnp.argsort(order)]
+    means = means if problem.kinds is None else means[jnp.argsort(order)]
     columns = problem.columns
     # A row lies about twice as far from a seed, in variance, as from its cluster's centre.
     within = (residuals * weights).sum(1) / weights.sum() / 2 + columns.resolution**2 / 12

@@ -66,7 +66,7 @@ class Task:
         return self.kernel.n_components - self.n_dead
 
     def with_alive(self, count: int) -> "Task":
-        """The model with `count` components, in this one's shapes, so that it compiles nothing new."""
+        """The model with `count` components, in this one's shapes, so nothing new compiles."""
         kernel, n_dead = self.kernel, self.kernel.n_components - count
         prior = (
             replace(kernel, n_components=count)

@@ -214,7 +214,7 @@ class Full(Structure):
 
     def split(self, whitener: NDArray, columns: list[int], count: int) -> tuple[Structure, tuple]:
         # By QR, as forming the covariance would ruin an ill-conditioned one.
-        upper = np.linalg.qr(self.root(whitener)[..., columns, :].swapaxes(-1, -2), mode="r")
+        upper: Array = np.linalg.qr(self.root(whitener)[..., columns, :].swapaxes(-1, -2), mode="r")
         root = upper.swapaxes(-1, -2) * np.sign(self.diagonal(upper))[..., None, :]
         return self, (
             self.root(root[..., :count, :count]),

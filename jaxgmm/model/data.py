@@ -87,8 +87,8 @@ def gappy_blocks(
         block_rows(table.values[numbers.ravel()], units, numbers.shape[1]), copy=False
     )
     rows *= real[:, None]
-    extras = jax.tree.map(lambda a: a[numbers] * real, (table.weights, table.labels))
-    return Block(rows, np.arange(len(rows), dtype=np.uint32), *extras, gaps), numbers
+    weights, labels = jax.tree.map(lambda a: a[numbers] * real, (table.weights, table.labels))
+    return Block(rows, np.arange(len(rows), dtype=np.uint32), weights, labels, gaps), numbers
 
 
 def pad_blocks(blocks: Block, count: int, first_number: int = 0) -> Block:

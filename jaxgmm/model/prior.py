@@ -141,7 +141,7 @@ def standard_prior(
 
 
 def _check_shapes(prior: Prior, structure: Structure, n_components: int, n_columns: int) -> None:
-    allowed = {
+    allowed: dict[str, list[tuple[int, ...]]] = {
         "concentration": [(n_components,)],
         "mean": [(n_columns,), (n_components, n_columns)],
         "scale": [(n_columns,), (n_columns, n_columns)],

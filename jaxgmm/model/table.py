@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.numerics.arrays import is_traced
+from jaxgmm.numerics.arrays import is_traced, take
 from jaxgmm.numerics.memory import require_memory
-from jaxgmm.shapes import Bool, Float, Int, NDArray
+from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 LARGEST_VALUE = 1e100
 
@@ -45,16 +45,12 @@ class Table:
         """How messages refer to a column."""
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
 
-    def take(self, rows: NDArray | slice) -> "Table":
-        extras = (None if a is None else a[rows] for a in (self.weights, self.labels))
-        return Table(self.values[rows], self.names, *extras)
+    def take(self, rows: Array | slice) -> "Table":
+        values, weights, labels = take((self.values, self.weights, self.labels), rows)
+        return Table(values, self.names, weights, labels)
 
     def copy(self) -> "Table":
-        return Table(
-            self.values.copy(),
-            self.names,
-            *(a if a is None else a.copy() for a in (self.weights, self.labels)),
-        )
+        return self.take(np.arange(len(self.values)))
 
     def informative(self) -> "Table":
         """Without rows that are empty or weigh nothing, which must change no result."""
@@ -68,7 +64,7 @@ class Table:
             raise ValueError(f"In x, {self.column(empty[0])} has no observed value; drop it.")
         return replace(table, weights=None) if np.all(table.weights == 1) else table
 
-    def written_out(self, rows: Bool[NDArray, " N"]) -> "Table":
+    def written_out(self, rows: Bool[Array, " N"]) -> "Table":
         """Repeat these rows as often as their weights say. All weights must be whole."""
         assert self.weights is not None
         if (fractional := self.weights % 1 > 0).any():
@@ -146,7 +142,7 @@ def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Floa
 
 
 def write_filled(x: Any, filled: Float[NDArray, "N D"], names: tuple[str, ...] | None) -> Any:
-    """`filled` in the form of `x`. A pandas table keeps its index, and its complete columns as they are."""
+    """`filled` in the form of `x`. A pandas table keeps its index and its complete columns."""
     if not hasattr(x, "iloc"):
         return filled[:, 0] if np.ndim(x) == 1 and filled.shape[1] == 1 else filled
     if x.ndim == 1:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 def in_threads(
     work: Callable[[Item], Result], items: Iterable[Item], n_workers: int
 ) -> list[Result]:
-    """XLA spreads a small loop body over cores poorly; a thread for each core scales almost fully."""
+    """XLA spreads a small loop body over cores poorly; a thread for each core scales well."""
     items = list(items)
     if min(n_workers, len(items)) <= 1:
         return [work(item) for item in items]

@@ -31,7 +31,7 @@ def export(
         statistics |= dict(
             zip(("diverging", "acceptance_rate", "n_steps"), draws.transition, strict=True)
         )
-    groups = {
+    groups: dict[str, dict] = {
         "posterior": {
             "weights": ((*_DRAW, "component"), weights),
             "means": ((*_DRAW, "component", "feature"), means),

@@ -111,8 +111,10 @@ class Fit(Mixture):
     def __repr__(self) -> str:
         ending = "converged in" if self.converged else "stopped after"
         return (
-            f"Fit: {text.size(self.n_components, self.n_features)}, {self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
+            f"Fit: {text.size(self.n_components, self.n_features)}, "
+            f"{self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
             f"log-likelihood {self.log_likelihood:.3f}, BIC {self.bic:.3f}, {ending} "
-            f"{text.count(self.n_iter, 'step')}, reached by {text.count(self.n_restarts, 'restart')}\n"
+            f"{text.count(self.n_iter, 'step')}, "
+            f"reached by {text.count(self.n_restarts, 'restart')}\n"
             f"{self._table()}"
         )

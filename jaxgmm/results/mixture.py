@@ -68,7 +68,7 @@ class Mixture(Model):
 
 
 def mixture_of(ensemble: Ensemble, columns: tuple[str, ...] | None) -> Mixture:
-    """Wrap parameters that are known to be sound, without the loss of a trip through covariances."""
+    """Wrap sound parameters, without the loss of a trip through covariances."""
     mixture = Mixture.__new__(Mixture)
     Model.__init__(mixture, ensemble, columns)
     return mixture

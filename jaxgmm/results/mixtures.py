@@ -42,7 +42,7 @@ class Mixtures(Model):
         return band[0], band[1]
 
     def thinned(self, n_draws: int) -> "Mixtures":
-        """At most `n_draws` evenly spread draws, as one chain: for quicker predictions on many rows."""
+        """At most `n_draws` evenly spread draws, as one chain: for quicker predictions."""
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
         return Mixtures(replace(picked, parameters=take(picked.parameters, None)), self.columns)
 

@@ -151,13 +151,16 @@ class Posterior(Mixtures):
         )
 
     def plain_faults(self) -> list[str]:
-        """What a cheap look at the log-likelihood shows to be wrong; `diagnose` looks at everything."""
+        """What a cheap look shows to be wrong; `diagnose` looks at everything."""
         return quick_faults(self._trace.draws, self._n_parameters)
 
     def checked(self, n_wanted: int) -> Self:
         """Warn of an interruption, and of whatever a cheap look shows to be wrong."""
         if self.n_draws < n_wanted:
-            message = f"Interrupted after {self.n_draws:,} of {n_wanted:,} draws. resume({n_wanted - self.n_draws}) finishes the run."
+            message = (
+                f"Interrupted after {self.n_draws:,} of {n_wanted:,} draws. "
+                f"resume({n_wanted - self.n_draws}) finishes the run."
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         if faults := self.plain_faults():
             warnings.warn(" ".join(faults) + " See diagnose().", ConvergenceWarning, stacklevel=3)
@@ -251,7 +254,10 @@ class Posterior(Mixtures):
             f"{count} in {shares[count]:.0%}" for count in np.flatnonzero(shares >= 0.005)
         )
         hidden = int((self.occupied.mean((0, 1)) < 0.5).sum())
-        note = f"Occupied components: {counts} of draws. Means and sds describe the draws in which their component holds rows."
+        note = (
+            f"Occupied components: {counts} of draws. "
+            "Means and sds describe the draws in which their component holds rows."
+        )
         return [
             note + f" Left out as usually empty: {text.count(hidden, 'component')}." * (hidden > 0)
         ]

@@ -111,7 +111,10 @@ class Selection:
 
         verdict = f"The data clearly favour {named(self.choice)}."
         if self.rivals:
-            verdict = f"The data do not settle the question: {named(self.choice)} scores best, but not clearly better than {', '.join(map(named, self.rivals))}."
+            verdict = (
+                f"The data do not settle the question: {named(self.choice)} scores best, "
+                f"but not clearly better than {', '.join(map(named, self.rivals))}."
+            )
         if len(self.scores) > 1 and self.n_components == max(self.scores):
             verdict += " It is the largest K tried, so a larger one may score better still."
         if any(np.isnan(c.score) for c in self.candidates):

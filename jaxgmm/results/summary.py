@@ -75,7 +75,8 @@ class Summary(Mapping[str, Row]):
         paragraphs = "".join(f"<p>{escape(note)}</p>" for note in self._paragraphs())
         title = escape(self.title).replace("\n", "<br>")
         # The classes keep MathJax from reading dollar signs in column names.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{title}</p>{text.html_table(*self._cells())}{paragraphs}</div>'
+        body = f"<p>{title}</p>{text.html_table(*self._cells())}{paragraphs}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
     def _paragraphs(self) -> list[str]:
         hidden = len(self.rows) - _SHOWN_ROWS

@@ -65,7 +65,7 @@ def collapsed(settings: Settings) -> None:
 
 
 def _numpyro_rate(kernel: Any, n_chains: int, n_steps: int) -> tuple[float, float]:
-    """Seconds for each chain's iteration, and effective samples a second, once adapted and compiled."""
+    """Seconds per chain-iteration, and effective samples a second, once adapted and compiled."""
     import jax
     from numpyro.infer import MCMC
 
