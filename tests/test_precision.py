@@ -125,3 +125,15 @@ def test_a_finished_restart_keeps_its_score_when_others_return_to_float32():
     x = blobs([0, 1e4], size=1000)
     fit = gm.fit(x, 2)
     assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), abs=1e-3)
+
+
+def test_the_cheapest_sufficient_arithmetic_is_used():
+    for separation, rung in [(5, 0), (1e3, 1), (1e9, 2)]:
+        post = gm.sample(
+            blobs([[0, 0], [separation, -separation]], size=2500),
+            2,
+            n_chains=4,
+            n_warmup=50,
+            n_draws=5,
+        )
+        assert (post._trace.checkpoint.rungs == rung).all()

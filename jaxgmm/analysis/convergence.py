@@ -41,7 +41,13 @@ def assess(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Con
         [_nested_rhat(z, start_order) for z in scores] if len(draws) >= MANY_CHAINS else [np.nan]
     )
     mcse = draws.std(ddof=1) / np.sqrt(_ess(halves))
-    values = np.fmax(*map(_rhat, scores)), _ess(scores[0]), min(tails), mcse, np.fmax.reduce(nested)
+    values = (
+        np.fmax(_rhat(scores[0]), _rhat(scores[1])),
+        _ess(scores[0]),
+        min(tails),
+        mcse,
+        np.fmax.reduce(nested),
+    )
     return Convergence(*map(float, values))
 
 

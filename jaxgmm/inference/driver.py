@@ -74,8 +74,8 @@ class Driver:
     def start(self, keys: Int[NDArray, "C 2"], parameters: Parameters) -> Checkpoint:
         """Begin each chain at its own parameters, in arithmetic that can score them."""
         rungs = np.zeros(len(keys), int)
-        if self.owners is None:
-            for arithmetic in self.ladder[:-1]:
+        with jax.enable_x64(True):  # as when it runs, or float64 would be judged as float32
+            for arithmetic in self.ladder[:-1] if self.owners is None else ():
                 rungs += (
                     rounding_error(self.kernel.structure, arithmetic, self._outline, parameters)
                     > TOLERANCE

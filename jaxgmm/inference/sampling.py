@@ -113,7 +113,10 @@ class Job:
             em = EM(task.kernel.n_components, covariance_type=task.kernel.covariance_type)
             on_all_rows = replace(task, kernel=em, problem=map_problem(task.problem), dtype=None)
             driver = on_all_rows.driver(min(len(candidates.means), MOST_MODES // 2))
-            return run_em(driver, candidates, 100, 0.02 / task.total_weight).checkpoint.states
+            n_steps = int(
+                np.clip(2e9 / em.step_cost(task.n_rows, task.rows.values.shape[1]), 5, 100)
+            )
+            return run_em(driver, candidates, n_steps, 0.02 / task.total_weight).checkpoint.states
 
         starts = find_starts(search, task.problem, search_key, self.n_chains, polish)
         starts = starts._replace(

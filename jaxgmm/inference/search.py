@@ -238,7 +238,7 @@ class Search:
         n_proposals = int(np.clip(2 * n_alive, 16, max(self.affordable, 16)))
         for leader in leaders[np.isfinite(found.scores[leaders])]:
             current, stalled = take(found, leader), 0
-            for _ in range(int(np.clip(4 * self.affordable / n_proposals, 2, 30))):
+            for _ in range(int(np.clip(3 * self.affordable / n_proposals, 2, 30))):
                 # A lineage that has joined an earlier one would only repeat its work.
                 if stalled == _PATIENCE or any(
                     abs(current.scores - end) < self.resolution for end in ends

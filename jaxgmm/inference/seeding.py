@@ -12,7 +12,7 @@ from jaxgmm.model.data import Data
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
-from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.numerics.linalg import matmul, small_sum
 from jaxgmm.shapes import Array, Float, Int
 
 N_STYLES = 4
@@ -37,29 +37,30 @@ def seed_parameters(
     n_trials = 2 + int(math.log(n_components))
 
     def add_seed(carry: tuple[Array, Array], turn: tuple[Array, Array]) -> tuple[tuple, Array]:
-        (nearest, residuals), (component, uniforms) = carry, turn
+        (nearest, owners), (component, uniforms) = carry, turn
         by_distance = (style < 2) & (nearest.max() > 0) & (nearest[0] < jnp.inf)
         masses = jnp.where(by_distance, nearest * weights, weights)
         if labels is not None:
             own = weights * (labels == component)
             masses = jnp.where(own.any(), own, masses)
         trials = x[:, _pick(masses, uniforms)]
-        distances = small_sum((x[:, None] - trials[..., None]) ** 2, 0)
+        distances = _squared_distances(trials, x)
         costs = (jnp.minimum(distances, nearest) * weights).sum(1)
         best = jnp.where(by_distance & (style == 0), costs.argmin(), 0)
         seed, closer = trials[:, best], (distances[best] < nearest) & (component < n_alive)
-        residuals = jnp.where(closer, (x - seed[:, None]) ** 2, residuals)
-        return (jnp.minimum(distances[best], nearest), residuals), seed
+        return (jnp.minimum(distances[best], nearest), jnp.where(closer, component, owners)), seed
 
-    start = (jnp.full_like(weights, jnp.inf), jnp.zeros_like(x))
+    start = (jnp.full_like(weights, jnp.inf), jnp.zeros(len(weights), int))
     # Components with known rows choose first.
     order = np.arange(n_components) if problem.kinds is None else jnp.argsort(problem.kinds)
     turns = order, random.uniform(key, (n_components, n_trials))
-    (_, residuals), means = lax.scan(add_seed, start, turns)
+    (_, owners), means = lax.scan(add_seed, start, turns)
     means = means if problem.kinds is None else means[jnp.argsort(order)]
     columns = problem.columns
     # A row lies about twice as far from a seed, in variance, as from its cluster's centre.
-    within = (residuals * weights).sum(1) / weights.sum() / 2 + columns.resolution**2 / 12
+    within = ((x - means[owners].T) ** 2 * weights).sum(
+        1
+    ) / weights.sum() / 2 + columns.resolution**2 / 12
     variance = structure.average_columns(jnp.where(style == 3, columns.variance, within))
     diagonal = 1 / jnp.sqrt(jnp.where(variance > 0, variance, 1))
     n_groups = len(structure.pool_components(np.ones(n_components)))
@@ -85,6 +86,13 @@ def _some_rows(
         return parts
     chosen = (random.uniform(key, (_MOST_ROWS,), random.Stream.SUBSET) * weights.size).astype(int)
     return jax.tree.map(lambda a: a[..., chosen], parts)
+
+
+def _squared_distances(trials: Float[Array, "D T"], x: Float[Array, "D M"]) -> Float[Array, "T M"]:
+    if len(x) <= 8:
+        return small_sum((x[:, None] - trials[..., None]) ** 2, 0)
+    # Far quicker for wide rows. Its rounding only blurs which of two close rows is picked.
+    return jnp.maximum((trials**2).sum(0)[:, None] + (x**2).sum(0) - 2 * matmul(trials.T, x), 0)
 
 
 def _pick(masses: Float[Array, " M"], uniforms: Float[Array, " T"]) -> Int[Array, " T"]:

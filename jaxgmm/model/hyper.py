@@ -57,11 +57,11 @@ def draw(
     uniforms: Float[Array, "2 D"],
 ) -> Hyper:
     rates = _gamma_rates(structure, prior, used, parameters)
-    if log_gammas.mean_precision is not None:
+    if log_gammas.mean_precision is not None and rates.mean_precision is not None:
         hyper = hyper._replace(
             mean_precision=jnp.exp(log_gammas.mean_precision) / rates.mean_precision
         )
-    if log_gammas.scale is not None:
+    if log_gammas.scale is not None and rates.scale is not None:
         free = jnp.exp(log_gammas.scale) / rates.scale
         shape = gamma_shapes(structure, prior, used).scale
         current = structure.diagonal(hyper.scale)
