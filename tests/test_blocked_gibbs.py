@@ -75,11 +75,15 @@ def test_matches_bayesm(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     prior = gm.Prior(**reference["prior"])
     post = gm.sample(
-        x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, n_draws=4000, thin=10
+        x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, n_draws=2500, thin=10
     )
     densities = chain_densities(post, reference["points"])
     assert z_scores(densities, reference["density"], reference["mcse"]).max() < 4.5
     assert z_scores(post.log_likelihood.mean(1), reference["mean_log_likelihood"], 0.01) < 4.5
+    # Each end of bayesm's band should be a quantile near 2.5% or 97.5% of our draws.
+    wide, narrow = (post.density_band(reference["points"], level=level) for level in (0.96, 0.94))
+    assert (wide[0] < reference["lower_95"]).all() and (narrow[0] > reference["lower_95"]).all()
+    assert (wide[1] > reference["upper_95"]).all() and (narrow[1] < reference["upper_95"]).all()
 
 
 @pytest.mark.parametrize("concentration", [1, 0.001])

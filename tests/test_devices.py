@@ -14,11 +14,11 @@ import pytest
 from helpers import blobs
 
 import jaxgmm as gm
-from jaxgmm.inference import driver
+from jaxgmm.inference.loop import run_steps
 from jaxgmm.inference.methods import sampler_type
 from jaxgmm.inference.task import Task
 from jaxgmm.model.precision import SINGLE
-from jaxgmm.model.table import read_table
+from jaxgmm.model.reading import read_table
 from jaxgmm.numerics.programs import Program
 
 SCRIPTS = Path(__file__).parent / "subprocesses"
@@ -74,7 +74,7 @@ def test_cuda_lowering_has_no_tf32_and_no_callback(method):
     keys = np.zeros((4, 2), np.uint32)
     with jax.enable_x64(True):
         states = jax.eval_shape(jax.vmap(kernel.init, (0, None)), keys, runner.problem)
-        loop = jax.jit(partial(driver._loop, kernel, SINGLE, 8, None))
+        loop = jax.jit(partial(run_steps, kernel, SINGLE, 8, None))
         traced = loop.trace((states, keys), runner.problem, np.zeros(4, np.int32), np.float64(0))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line and "f32>" in line]

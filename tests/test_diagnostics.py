@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import REFERENCES, blobs, faithful, load, log_density
+from helpers import blobs, faithful, log_density
 from scipy import signal
 
 import jaxgmm as gm
@@ -116,17 +116,6 @@ def test_empty_components_do_not_spoil_the_summary():
         and "nan" not in repr(summary)
         and "usually empty: 3" in repr(summary)
     )
-
-
-@pytest.mark.parametrize("reference", REFERENCES["posterior"], ids=lambda r: r["file"])
-def test_bands_match_bayesm(reference):
-    x = load(reference["file"], reference["columns"]) / reference["divide_by"]
-    prior = gm.Prior(**reference["prior"])
-    post = gm.sample(x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, thin=10)
-    # Each reference end should be a quantile near 2.5% or 97.5%, whatever the density's scale.
-    wide, narrow = (post.density_band(reference["points"], level=level) for level in (0.96, 0.94))
-    assert (wide[0] < reference["lower_95"]).all() and (narrow[0] > reference["lower_95"]).all()
-    assert (wide[1] > reference["upper_95"]).all() and (narrow[1] < reference["upper_95"]).all()
 
 
 def test_coclustering_and_partitions_match_enumeration():

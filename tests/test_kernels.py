@@ -7,7 +7,7 @@ import pytest
 from helpers import blobs, faithful
 
 import jaxgmm as gm
-from jaxgmm.inference import driver
+from jaxgmm.inference import loop
 
 KERNELS = [gm.EM, gm.BlockedGibbs, gm.CollapsedGibbs]
 
@@ -50,7 +50,7 @@ def test_em_kernel_is_what_fit_runs():
 def test_new_values_and_lengths_compile_nothing(monkeypatch):
     gm.sample(blobs([0, 5]), 2, prior=gm.Prior(1, 0, 1, 3, 1), n_draws=20)
     gm.fit(blobs([0, 5]), 2)
-    monkeypatch.setattr(driver.lax, "while_loop", None)  # any new trace of the loop would fail
+    monkeypatch.setattr(loop.lax, "while_loop", None)  # any new trace of the loop would fail
     post = gm.sample(
         blobs([1, 7], seed=1),
         2,

@@ -12,7 +12,8 @@ from jaxgmm.inference.em import EM
 from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.task import Task
 from jaxgmm.model.prior import Prior
-from jaxgmm.model.table import Table, read_table
+from jaxgmm.model.reading import read_table
+from jaxgmm.model.table import Table
 from jaxgmm.model.validation import as_count, as_key
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.posterior import Posterior

@@ -17,7 +17,7 @@ from jaxgmm.inference.seeding import SEEDINGS
 from jaxgmm.inference.task import Task
 from jaxgmm.model.precision import LADDERS
 from jaxgmm.model.prior import Prior
-from jaxgmm.model.table import read_training_table
+from jaxgmm.model.reading import read_training_table
 from jaxgmm.model.validation import as_choice, as_count, as_key
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture

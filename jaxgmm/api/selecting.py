@@ -16,7 +16,8 @@ from jaxgmm.inference.restarts import Optimum, Restarts, explain_failure
 from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.task import Task
 from jaxgmm.model.prior import Prior
-from jaxgmm.model.table import Table, read_training_table
+from jaxgmm.model.reading import read_training_table
+from jaxgmm.model.table import Table
 from jaxgmm.model.validation import as_choice, as_count, as_key
 from jaxgmm.numerics import random
 from jaxgmm.results.fit import Fit
@@ -74,7 +75,7 @@ def select(
         raise ValueError('n_init applies only to criterion="bic" and "icl".')
     n_init = None if n_init is None else as_count(n_init, "n_init")
     key, table = as_key(seed), read_training_table(x, sample_weight, None, counts[-1])
-    table = _evidence_rows(table, key) if kind is CollapsedGibbs else table
+    table = _evidence_rows(table) if kind is CollapsedGibbs else table
     # Every model has the largest count's shape, with its spare components switched off.
     widest = [
         Task.create(kind(counts[-1], covariance_type=name, prior=prior), table) for name in types
@@ -114,29 +115,23 @@ def evidence(
     """Estimate the log marginal likelihood by sequential Monte Carlo.
 
     Returns `log_evidence` and its `standard_error`. `n_particles` is 8,192 by default, falling to
-    256 on large tables; four times as many halve the error. Other options are as for `sample`.
+    256 on large tables; a small table is run up to five times, until the error is under 0.1.
+    Other options are as for `sample`.
     """
     kernel = CollapsedGibbs(n_components, covariance_type=covariance_type, prior=prior)
     key, table = as_key(seed), read_training_table(x, sample_weight, None, kernel.n_components)
-    task = Task.create(kernel, _evidence_rows(table, key))
-    count = (
-        smc.affordable_particles(task)
-        if n_particles is None
-        else as_count(n_particles, "n_particles", 16)
-    )
-    return smc.estimate(task, key, count)
+    task = Task.create(kernel, _evidence_rows(table))
+    n_particles = None if n_particles is None else as_count(n_particles, "n_particles", 16)
+    return smc.estimate(task, key, n_particles)
 
 
-def _evidence_rows(table: Table, key: random.Key) -> Table:
-    """Written out, and shuffled: sorted rows would reveal a cluster when few particles suit it."""
+def _evidence_rows(table: Table) -> Table:
     table = table.informative()
     if table.has_gaps:
         raise ValueError(
             'The evidence cannot be estimated with missing values; criterion="loo" can.'
         )
-    if table.weights is not None:
-        table = table.written_out(np.ones(len(table.values), bool))
-    return table.take(np.random.default_rng(key).permutation(len(table.values)))
+    return table if table.weights is None else table.written_out(np.ones(len(table.values), bool))
 
 
 def _by_optimum(
@@ -188,8 +183,6 @@ def _by_leaving_out(tasks: list[Task], key: random.Key) -> tuple[np.ndarray, np.
 
 
 def _by_evidence(tasks: list[Task], key: random.Key) -> tuple[np.ndarray, np.ndarray]:
-    scores, errors = np.array(
-        [smc.estimate(task, key, smc.affordable_particles(task)) for task in tasks]
-    ).T
+    scores, errors = np.array([smc.estimate(task, key) for task in tasks]).T
     paired = np.hypot(errors, errors[scores.argmax()])
     return scores, np.where(np.arange(len(tasks)) == scores.argmax(), errors, paired)

@@ -1,4 +1,4 @@
-"""The one loop that runs many chains or restarts: warm-up, thinning, precision and progress."""
+"""The one driver of many chains or restarts: warm-up, thinning, precision and progress."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -6,27 +6,23 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec as Spec
 from tqdm.auto import tqdm
 
 from jaxgmm.inference.kernel import Kernel
+from jaxgmm.inference.loop import loop_outputs, run_steps
 from jaxgmm.inference.placement import CHAINS, Placement
 from jaxgmm.model.data import NO_DATA
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import TOLERANCE, Arithmetic, Ladder, rounding_error, step_down_error
 from jaxgmm.model.problem import Problem
-from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import concatenate, select, take
+from jaxgmm.numerics.arrays import concatenate, take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.numerics.programs import Program, in_threads
-from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
+from jaxgmm.shapes import Array, Int, NDArray, PyTree
 
 _ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
 _CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**20, 2**28
-_EASE_EVERY = 16  # steps between chances to return to cheaper arithmetic
 
 
 class Checkpoint(NamedTuple):
@@ -110,7 +106,7 @@ class Driver:
     def loop(self, rung: int) -> Program:
         axis = CHAINS if self.placement.axis == CHAINS else None
         static = self.kernel.without_values(), self.ladder[rung], self.capacity, axis
-        return self.placement.program(_loop, *static, outputs=_loop_outputs, brief=self.is_brief)
+        return self.placement.program(run_steps, *static, outputs=loop_outputs, brief=self.is_brief)
 
     @cached_property
     def is_brief(self) -> bool:
@@ -235,75 +231,6 @@ class _Run:
                 if rung == len(driver.ladder):
                     raise FloatingPointError(precision_message(driver.ladder[-1]))
         return _Group(chains, states, rung, finished)
-
-
-class _Carry(NamedTuple):
-    states: PyTree
-    buffer: PyTree
-    step: Int[Array, ""]
-    imprecise: Array
-    overprecise: Array
-    finished: Array
-
-
-def _loop_outputs(axis: str | None) -> _Carry:
-    return _Carry(Spec(axis), Spec(None, axis), Spec(), Spec(), Spec(), Spec())
-
-
-def _loop(
-    kernel: Kernel,
-    arithmetic: Arithmetic,
-    capacity: int,
-    axis: str | None,
-    chains: tuple[PyTree, Int[Array, "group 2"]],
-    problem: Problem,
-    span: Int[Array, "4"],
-    ease_below: Float[Array, ""],
-) -> _Carry:
-    """Run until `stop`, or until the arithmetic should change.
-
-    A step that was too imprecise is undone. Changes depend only on the chains' own history, so
-    the draws are the same however a run is cut into calls.
-    """
-    states, keys = chains
-    start, stop, origin, thin = span
-
-    def one_chain(
-        key: random.Key, state: PyTree, step: Array, problem: Problem
-    ) -> tuple[PyTree, ...]:
-        state, info = kernel.advance(random.offset_key(key, step), state, problem, arithmetic)
-        return state, kernel.record(state, info), info.rounding_error, kernel.finished(state)
-
-    def everywhere(flags: Array) -> Array:
-        return flags.all() if axis is None else lax.pmin(flags.all().astype(jnp.int32), axis) > 0
-
-    def body(carry: _Carry) -> _Carry:
-        stepped = jax.vmap(one_chain, (0, 0, None, problem.chain_axis))(
-            keys, carry.states, carry.step, problem
-        )
-        states, record, error, finished = stepped
-        imprecise = ~everywhere(error <= TOLERANCE)
-        # A step that is not kept writes to the slot that the next kept step overwrites.
-        slot = lax.div(jnp.maximum(carry.step - origin, 0), thin)
-        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
-        return _Carry(
-            select(imprecise, carry.states, states),
-            jax.tree.map(write, carry.buffer, record),
-            carry.step + ~imprecise,
-            imprecise,
-            everywhere(error < ease_below) & (lax.rem(carry.step, np.int32(_EASE_EVERY)) == 0),
-            everywhere(finished) & ~imprecise,
-        )
-
-    buffer = jax.tree.map(
-        lambda leaf: jnp.empty((capacity, len(keys), *leaf.shape), leaf.dtype),
-        kernel.empty_record(problem),
-    )
-    return lax.while_loop(
-        lambda carry: (carry.step < stop) & ~(carry.imprecise | carry.overprecise | carry.finished),
-        body,
-        _Carry(states, buffer, start, np.False_, np.False_, np.False_),
-    )
 
 
 def record_bytes(record: PyTree) -> int:

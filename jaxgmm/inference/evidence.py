@@ -5,6 +5,7 @@ sweep, then labels the next rows one by one; the product of those rows' predicti
 the particle's weight. Starting from the prior, this covers all K! labellings of a mode.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -26,6 +27,7 @@ from jaxgmm.shapes import Array, Float, Int, NDArray
 
 N_POPULATIONS = 8
 _GROWTH = 1.15
+_MOST_ROUNDS, _GOOD_ERROR = 5, 0.1
 _BUDGET_NANOSECONDS = 2e10
 
 
@@ -36,15 +38,33 @@ class Evidence(NamedTuple):
     standard_error: float
 
 
-def affordable_particles(task: Task) -> int:
+def estimate(task: Task, key: random.Key, n_particles: int | None = None) -> Evidence:
+    """With `n_particles` unset, add rounds while the error is large, each with a new row order.
+
+    An unlucky order favours the wrong mode for a long time, and few particles survive it.
+    """
     cost = task.kernel.step_cost(task.n_rows, task.rows.values.shape[1]) / (1 - 1 / _GROWTH)
-    return int(2 ** np.clip(np.round(np.log2(_BUDGET_NANOSECONDS / cost)), 8, 13))
+    affordable = _BUDGET_NANOSECONDS / cost
+    count = n_particles or int(2 ** np.clip(np.round(np.log2(affordable)), 8, 13))
+    n_rounds = 1 if n_particles or affordable < count / 2 else _MOST_ROUNDS
+    rng, totals = np.random.default_rng(key), np.empty(0)
+    for _ in range(n_rounds):
+        shuffled = replace(task, rows=task.rows.take(rng.permutation(task.n_rows)))
+        totals = np.r_[totals, _run_populations(shuffled, rng, count)]
+        value = special.logsumexp(totals) - np.log(len(totals))
+        # Populations far apart make the usual error of a mean of ratios far too small.
+        error = max(np.exp(totals - value).std(ddof=1), totals.std(ddof=1)) / np.sqrt(len(totals))
+        if error < _GOOD_ERROR:
+            break
+    log_volume = task.n_rows * np.log(task.problem.columns.units.scale).sum()
+    return Evidence(float(value - log_volume), float(error))
 
 
-def estimate(task: Task, key: random.Key, n_particles: int) -> Evidence:
-    """`task.rows` should be in random order."""
+def _run_populations(
+    task: Task, rng: np.random.Generator, n_particles: int
+) -> Float[NDArray, " populations"]:
     each = max(n_particles // N_POPULATIONS, 2)
-    count, rng = each * N_POPULATIONS, np.random.default_rng(key)
+    count = each * N_POPULATIONS
     require_memory(16 * count * task.n_rows, f"{count:,} particles", "Lower n_particles.")
     driver = task.driver(count, "float64")
     states = _prior_particles(driver, task.problem, count, rng)
@@ -69,12 +89,7 @@ def estimate(task: Task, key: random.Key, n_particles: int) -> Evidence:
         log_weights = log_weights.reshape(N_POPULATIONS, each)
         totals += special.logsumexp(log_weights, 1) - np.log(each)
         states, seen = take(moved, _resample(log_weights, rng)), stop
-    value = special.logsumexp(totals) - np.log(N_POPULATIONS)
-    # Populations far apart make the usual error of a mean of ratios far too small.
-    error = max(np.exp(totals - value).std(ddof=1), totals.std(ddof=1)) / np.sqrt(N_POPULATIONS)
-    return Evidence(
-        float(value - task.n_rows * np.log(task.problem.columns.units.scale).sum()), float(error)
-    )
+    return totals
 
 
 def _prior_particles(

@@ -18,8 +18,9 @@ from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.prior import Prior, standard_prior
 from jaxgmm.model.problem import Problem, find_kinds, read_parts, require_spread
+from jaxgmm.model.reading import read_training_table
 from jaxgmm.model.student import Students
-from jaxgmm.model.table import Table, read_training_table
+from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile
 from jaxgmm.model.validation import as_choice, as_count
 from jaxgmm.numerics import random

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxgmm.inference.driver import Driver, Schedule
 from jaxgmm.inference.em import EM
+from jaxgmm.inference.em_runs import Found, draw_seeds, map_problem, run_em
 from jaxgmm.inference.kernel import Kernel
 from jaxgmm.inference.placement import place
 from jaxgmm.inference.restarts import Optimum, list_optima
 from jaxgmm.inference.sampling import Job, Trace
-from jaxgmm.inference.search import Found, draw_seeds, map_problem, run_em
 from jaxgmm.inference.seeding import N_STYLES
 from jaxgmm.inference.starts import Ancestry
 from jaxgmm.inference.task import Task

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxgmm.inference.driver import Driver
 from jaxgmm.inference.em import EMState
-from jaxgmm.inference.search import Found, Search, draw_seeds, run_em
+from jaxgmm.inference.em_runs import Found, draw_seeds, run_em
+from jaxgmm.inference.search import Search
 from jaxgmm.inference.seeding import N_STYLES, SEEDINGS
 from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgmm.inference.driver import Checkpoint, Driver, Schedule
 from jaxgmm.inference.em import EM, EMState
+from jaxgmm.inference.em_runs import map_problem, run_em
 from jaxgmm.inference.sampler import Draw, Sampler
-from jaxgmm.inference.search import map_problem, run_em
 from jaxgmm.inference.starts import MOST_MODES, Ancestry, Starts, find_starts
 from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters

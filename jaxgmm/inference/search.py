@@ -1,27 +1,27 @@
 """Find optima at a cost that does not grow with N: short EM runs on a sample of the rows."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import cached_property
 
 import jax
 import numpy as np
 
 from jaxgmm.inference import rearrange
-from jaxgmm.inference.driver import Driver, Outcome, Schedule
-from jaxgmm.inference.em import EM, EMState, Status
+from jaxgmm.inference.driver import Driver
+from jaxgmm.inference.em import EM, EMState
+from jaxgmm.inference.em_runs import Found, draw_seeds, map_problem, run_em
 from jaxgmm.inference.kernel import Kernel
 from jaxgmm.inference.placement import gather_from_hosts, place, spans_hosts
-from jaxgmm.inference.seeding import seed_parameters
+from jaxgmm.inference.pool import pool_size, sample_rows
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.parameters import Parameters, Units
+from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import LADDERS
 from jaxgmm.model.prior import Prior, standard_prior
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
-from jaxgmm.shapes import Array, Float, Int, NDArray
+from jaxgmm.shapes import Float, Int, NDArray
 
 MODE_MARGIN = 15
 """An optimum more than this far below the best holds no posterior mass to speak of."""
@@ -29,121 +29,12 @@ MODE_MARGIN = 15
 _STEPS = 50
 _TOL = 1e-5
 _BUDGET_NANOSECONDS = 2e9
-_POOL_ROWS = 4096
 _LINEAGES = 3
 _PATIENCE = 2
 
 
-class Found(NamedTuple):
-    """Where some runs ended."""
-
-    parameters: Parameters
-    scores: Float[NDArray, " C"]
-    """Minus infinity for a run that failed."""
-
-    @classmethod
-    def of(cls, states: EMState) -> "Found":
-        sound = (states.status <= Status.OUT_OF_STEPS) & np.isfinite(states.objective)
-        return cls(states.parameters, np.where(sound, states.objective, -np.inf))
-
-    def distinct(
-        self, resolution: float, votes: Int[NDArray, " C"] | None = None, most: int = 256
-    ) -> tuple[Int[NDArray, " optima"], Int[NDArray, " optima"]]:
-        """The best run at each optimum, best first, and how many runs reached it."""
-        log_weights, means, _ = self.parameters
-        weights = np.exp(log_weights)
-        # Sorted, so that labels do not matter; means tell apart mirror images of equal score.
-        outline = np.hstack(
-            [np.sort(weights), np.sort(weights[..., None] * means, axis=1).reshape(len(means), -1)]
-        )
-        votes = np.ones(len(weights), int) if votes is None else votes
-        left = np.argsort(-self.scores, kind="stable")[: np.isfinite(self.scores).sum()]
-        leaders: list[int] = []
-        totals = []
-        while len(left) and len(leaders) < most:
-            same = self.scores[left[0]] - self.scores[left] < resolution
-            same &= abs(outline[left] - outline[left[0]]).max(1) < 0.05
-            leaders.append(left[0])
-            totals.append(votes[left[same]].sum())
-            left = left[~same]
-        return np.array(leaders, int), np.array(totals, int)
-
-
-def run_em(
-    driver: Driver, starts: Parameters, max_iter: int, tol: float, progress: bool | None = False
-) -> Outcome:
-    """Run EM from each start. A last step scores the parameters that `max_iter` steps reached."""
-    count = len(starts.means)
-    checkpoint = driver.start(np.zeros((count, 2), np.uint32), starts)
-    limits = {"max_iter": np.full(count, max_iter, np.int32), "tol": np.full(count, float(tol))}
-    checkpoint = checkpoint._replace(states=checkpoint.states._replace(**limits))
-    outcome = driver.run(checkpoint, Schedule(0, max_iter + 1), progress)
-    if outcome.interrupted:
-        raise KeyboardInterrupt
-    return outcome
-
-
-def draw_seeds(
-    driver: Driver, key: random.Key, styles: Int[NDArray, " C"], n_alive: int | None = None
-) -> Parameters:
-    kernel = driver.kernel
-    chains = (
-        random.subkeys(key, len(styles)),
-        styles,
-        np.full_like(styles, n_alive or kernel.n_components),
-    )
-    return driver.map(_seed_group, (kernel.structure, kernel.n_components), chains)
-
-
-def _seed_group(
-    model: tuple[Structure, int], chains: tuple[Array, ...], problem: Problem
-) -> Parameters:
-    return jax.vmap(partial(seed_parameters, *model), (problem.chain_axis, 0, 0, 0))(
-        problem, *chains
-    )
-
-
-def map_problem(problem: Problem) -> Problem:
-    """With a concentration for which a mode exists."""
-    assert problem.prior is not None
-    initial = problem.prior.initial
-    initial = initial._replace(concentration=np.maximum(initial.concentration, 1))
-    return problem._replace(prior=problem.prior._replace(initial=initial, concentration_rate=None))
-
-
-def pool_size(kernel: Kernel, n_columns: int) -> int:
-    return max(_POOL_ROWS, 8 * kernel.n_components * (kernel.structure.width(n_columns) + 1))
-
-
 def _affordable(kernel: Kernel, n_rows: int, n_columns: int) -> int:
     return int(_BUDGET_NANOSECONDS / (_STEPS * kernel.step_cost(n_rows, n_columns)))
-
-
-def sample_rows(table: Table, size: int, units: Units, key: random.Key) -> Table:
-    x = table.values
-    if len(x) <= 2 * size:
-        return table
-    # A lightweight coreset (Bachem, Lucic and Krause, 2018): favouring distant rows keeps the
-    # small, far clusters that a uniform sample would miss.
-    pieces = np.array_split(x, x.size // 2**16 + 1)
-    distances = np.concatenate(
-        [
-            np.nan_to_num(units.standardise(piece) ** 2, copy=False) @ np.ones(x.shape[1])
-            for piece in pieces
-        ]
-    )
-    weights = np.ones(len(x)) if table.weights is None else table.weights
-    chances = weights * (1 + distances / max(np.average(distances, weights=weights), 1e-300))
-    chances *= size / chances.sum()
-    if table.labels is not None:  # a few known rows decide which component is which
-        chances += 50 / np.bincount(table.labels + 1)[table.labels + 1]
-    rng = np.random.default_rng(key)
-    # Drawn by one race, so that the size, and with it the compiled shape, is always the same.
-    times = rng.random(len(x)) / chances
-    order = np.argpartition(times, size)
-    chosen = order[:size]
-    weights = weights[chosen] / np.minimum(chances[chosen] * times[order[size]], 1)
-    return replace(table.take(chosen), weights=weights / weights.mean())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.inference.em import EMState
-from jaxgmm.inference.search import MODE_MARGIN, Found, Search
+from jaxgmm.inference.em_runs import Found
+from jaxgmm.inference.search import MODE_MARGIN, Search
 from jaxgmm.inference.seeding import N_STYLES
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.problem import Modes, Problem

@@ -8,7 +8,8 @@ import numpy as np
 from jaxgmm.inference.driver import Driver
 from jaxgmm.inference.kernel import Kernel
 from jaxgmm.inference.placement import gather_from_hosts, place, spans_hosts
-from jaxgmm.inference.search import Search, pool_size, sample_rows
+from jaxgmm.inference.pool import pool_size, sample_rows
+from jaxgmm.inference.search import Search
 from jaxgmm.model.columns import Moments, column_moments, describe_columns
 from jaxgmm.model.covariance import STRUCTURES
 from jaxgmm.model.precision import ladder_for

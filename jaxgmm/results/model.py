@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgmm.analysis import imputation, predictive, subspaces
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.model.reading import read_new_rows, write_filled
 from jaxgmm.model.student import Students
-from jaxgmm.model.table import read_new_rows, write_filled
 from jaxgmm.model.validation import as_count, as_floats, as_key
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.results import archive

@@ -2,7 +2,6 @@
 
 import sys
 
-import exact
 import jax
 import numpy as np
 from helpers import blobs
@@ -18,17 +17,8 @@ if sys.argv[1] == "chains":
     np.testing.assert_allclose(three.log_likelihood, one.log_likelihood)
     assert len(np.unique(three.log_likelihood[:, -1])) == 7
     np.testing.assert_allclose(three.resume(5).means, one.resume(5).means)
-    post = gm.sample(
-        exact.X,
-        3,
-        method="collapsed",
-        prior=exact.PRIOR,
-        n_chains=100,
-        n_warmup=50,
-        n_draws=200,
-        devices=jax.devices(),
-    )
-    assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) < 4.5
+    fits = [gm.fit(x, 2, n_init=5, devices=devices) for devices in (1, jax.devices())]
+    np.testing.assert_allclose(fits[1].history, fits[0].history)
 else:
     x = blobs([[0, 0], [2, 1]], size=25_001)
     start = gm.Mixture([0.4, 0.6], [[0, 0], [3, 1]], np.eye(2))

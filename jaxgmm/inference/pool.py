@@ -1,0 +1,43 @@
+"""A small weighted sample that stands in for a large table."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxgmm.inference.kernel import Kernel
+from jaxgmm.model.parameters import Units
+from jaxgmm.model.table import Table
+from jaxgmm.numerics import random
+
+_POOL_ROWS = 4096
+
+
+def pool_size(kernel: Kernel, n_columns: int) -> int:
+    return max(_POOL_ROWS, 8 * kernel.n_components * (kernel.structure.width(n_columns) + 1))
+
+
+def sample_rows(table: Table, size: int, units: Units, key: random.Key) -> Table:
+    x = table.values
+    if len(x) <= 2 * size:
+        return table
+    # A lightweight coreset (Bachem, Lucic and Krause, 2018): favouring distant rows keeps the
+    # small, far clusters that a uniform sample would miss.
+    pieces = np.array_split(x, x.size // 2**16 + 1)
+    distances = np.concatenate(
+        [
+            np.nan_to_num(units.standardise(piece) ** 2, copy=False) @ np.ones(x.shape[1])
+            for piece in pieces
+        ]
+    )
+    weights = np.ones(len(x)) if table.weights is None else table.weights
+    chances = weights * (1 + distances / max(np.average(distances, weights=weights), 1e-300))
+    chances *= size / chances.sum()
+    if table.labels is not None:  # a few known rows decide which component is which
+        chances += 50 / np.bincount(table.labels + 1)[table.labels + 1]
+    rng = np.random.default_rng(key)
+    # Drawn by one race, so that the size, and with it the compiled shape, is always the same.
+    times = rng.random(len(x)) / chances
+    order = np.argpartition(times, size)
+    chosen = order[:size]
+    weights = weights[chosen] / np.minimum(chances[chosen] * times[order[size]], 1)
+    return replace(table.take(chosen), weights=weights / weights.mean())

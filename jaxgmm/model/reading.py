@@ -1,0 +1,145 @@
+"""Read the user's rows into a `Table`, or say what is wrong with them."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxgmm.model.table import LARGEST_VALUE, Table
+from jaxgmm.shapes import Float, NDArray
+
+
+def read_training_table(x: Any, sample_weight: Any, labels: Any, n_components: int) -> Table:
+    table = read_table(x)
+    if sample_weight is not None:
+        weights = _per_row(sample_weight, "sample_weight", table)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError("sample_weight must be finite and not negative.")
+        if len(weights) and not weights.any():
+            raise ValueError("sample_weight is zero for every row.")
+        table = replace(table, weights=weights)
+    if labels is not None:
+        known = _per_row(labels, "labels", table)
+        if not (valid := np.isin(known, np.arange(-1, n_components))).all():
+            raise ValueError(
+                f"labels must be whole numbers from 0 to {n_components - 1}, or -1 where unknown, "
+                f"but row {valid.argmin()} has {known[valid.argmin()]:g}."
+            )
+        table = replace(table, labels=known.astype(np.int32) if (known >= 0).any() else None)
+    return table
+
+
+def _per_row(values: Any, name: str, table: Table) -> Float[NDArray, " N"]:
+    array = _to_float(values, name)
+    if array.shape != table.values.shape[:1]:
+        raise ValueError(f"{name} has shape {array.shape}, but x has {len(table.values)} rows.")
+    return array
+
+
+def read_table(x: Any) -> Table:
+    """Accept `[N, D]` or `[N]` as an array, a list, a DataFrame or a Series."""
+    if hasattr(x, "toarray"):
+        raise TypeError("x is a sparse matrix; pass x.toarray().")
+    if isinstance(x, np.ndarray) and x.dtype.names and x.ndim == 1:
+        table = _read_columns(x, list(x.dtype.names))
+    elif hasattr(x, "columns"):
+        table = _read_columns(x, list(x.columns))
+    else:
+        name = getattr(x, "name", None)
+        values = _to_float(x, "x")
+        if values.ndim not in (1, 2):
+            raise ValueError(f"x must have shape [N, D] or [N], not {values.shape}.")
+        values = values[:, None] if values.ndim == 1 else values
+        table = Table(values, (name,) if isinstance(name, str) and name else None)
+    if not table.values.shape[1]:
+        raise ValueError("x has no columns.")
+    _require_finite(table)
+    return table
+
+
+def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Float[NDArray, "N D"]:
+    """Rows for a fitted model. A DataFrame's columns are matched by name."""
+    if labels := _matching_labels(x, names):
+        x = x[labels]
+    values = read_table(x).values
+    if values.shape == (0, 1):
+        return np.empty((0, n_columns))
+    if values.shape[1] != n_columns:
+        hint = " Pass a single row as [row]." if np.ndim(x) == 1 else ""
+        raise ValueError(f"x has {values.shape[1]} columns, but the model has {n_columns}.{hint}")
+    return values
+
+
+def write_filled(x: Any, filled: Float[NDArray, "N D"], names: tuple[str, ...] | None) -> Any:
+    """`filled` in the form of `x`. A pandas table keeps its index and its complete columns."""
+    if not hasattr(x, "iloc"):
+        return filled[:, 0] if np.ndim(x) == 1 and filled.shape[1] == 1 else filled
+    if x.ndim == 1:
+        return type(x)(filled[:, 0], index=x.index, name=x.name)
+    result = x.copy()
+    for label, values in zip(_matching_labels(x, names) or x.columns, filled.T, strict=True):
+        if x[label].isna().any():
+            result[label] = values
+    return result
+
+
+def _as_names(labels: list) -> tuple[str, ...] | None:
+    """None for the labels 0, 1, 2, ... that pandas gives to unnamed columns."""
+    return None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def _matching_labels(x: Any, names: tuple[str, ...] | None) -> list | None:
+    labels = list(getattr(x, "columns", getattr(getattr(x, "dtype", None), "names", None) or ()))
+    by_name = {str(label): label for label in labels}
+    is_stand_in = names and all(re.fullmatch(r"x\d+", name) for name in names)
+    if not names or ((is_stand_in or not _as_names(labels)) and not set(names) <= set(by_name)):
+        return None
+    if missing := [name for name in names if name not in by_name]:
+        raise ValueError(f"x lacks the columns {missing} that the model was fitted to.")
+    return [by_name[name] for name in names]
+
+
+def _read_columns(frame: Any, labels: list) -> Table:
+    if len(set(labels)) < len(labels):
+        repeated = next(label for label in labels if labels.count(label) > 1)
+        raise ValueError(f"x has more than one column named {repeated!r}.")
+    values = np.empty((len(frame), len(labels)))
+    for index, label in enumerate(labels):
+        values[:, index] = _to_float(frame[label], f"Column {label!r}")
+    return Table(values, _as_names(labels))
+
+
+def _to_float(values: Any, name: str) -> NDArray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} has rows of unequal length.") from None
+    kind = array.dtype.kind
+    if kind == "O" and any(isinstance(cell, str | bytes) for cell in array.flat):
+        kind = "U"
+    if kind not in "biufO":
+        what = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(kind, "text")
+        raise ValueError(f"{name} holds {what}; only real numbers can be modelled.")
+    if kind == "O":  # pandas' own missing value has no float form
+        cells = [np.nan if type(cell).__name__ == "NAType" else cell for cell in array.flat]
+        array = np.fromiter(cells, object, array.size).reshape(array.shape)
+    try:
+        array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} holds values that are not numbers: {error}") from None
+    return np.where(values.mask, np.nan, array) if np.ma.isMaskedArray(values) else array
+
+
+def _require_finite(table: Table) -> None:
+    values = table.values
+    if not values.size or not (
+        np.fmax.reduce(values, None) > LARGEST_VALUE
+        or np.fmin.reduce(values, None) < -LARGEST_VALUE
+    ):
+        return
+    row, column = np.argwhere(abs(values) > LARGEST_VALUE)[0]
+    value, place = values[row, column], f"row {row}, {table.column(column)}"
+    if np.isinf(value):
+        raise ValueError(f"x holds an infinite value in {place}. Use NaN for a missing value.")
+    raise ValueError(f"x holds {value:g} in {place}; rescale it to within {LARGEST_VALUE:g}.")
