@@ -259,10 +259,16 @@ def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
 
 def _contours(ax: Axes, model: Model, rows: NDArray) -> None:
     model = _lighter(model)
+    simulated = model.simulate(4000, seed=0)
+    scores = model.log_density(simulated)
+    levels = np.quantile(scores, 1 - np.array(_MASSES))
+    # Make room for the outermost contour, within reason.
     low, high = _limits(model, rows)
+    inside = np.clip(simulated[scores >= levels[0]], 1.3 * low - 0.3 * high, 1.3 * high - 0.3 * low)
+    padding = 0.05 * (high - low)
+    low, high = np.minimum(low, inside.min(0) - padding), np.maximum(high, inside.max(0) + padding)
     grid = np.meshgrid(*np.linspace(low, high, 120).T)
     heights = model.log_density(np.reshape(grid, (2, -1)).T).reshape(grid[0].shape)
-    levels = np.quantile(model.log_density(model.simulate(4000, seed=0)), 1 - np.array(_MASSES))
     ax.contour(
         *grid,
         heights,

@@ -40,7 +40,7 @@ def main() -> None:
         run.report(
             f"{title}\n{post.summary()}\n{facts}\nDivergences: {post.divergences}", f"{name}.txt"
         )
-    axes[0].set(xlim=(-6.5, 7), ylim=(-6.5, 6))
+    axes[0].set(xlim=(-7, 8), ylim=(-7.5, 8))
     run.save(figure, "posteriors.png")
 
 

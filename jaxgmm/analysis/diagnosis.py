@@ -150,7 +150,7 @@ def _chain_faults(trapped: list[int], draws: Draw) -> list[str]:
             f"{_chains(stuck)} stuck, accepting almost no move. Use NUTS, or a smaller step_size."
         )
     if diverging.any():
-        fault = f"{diverging.sum():,} HMC moves diverged, in {diverging.any(1).sum()} chains."
+        fault = f"{diverging.sum():,} of {diverging.size:,} HMC moves diverged."
         if not draws.occupied[diverging].all():
             fault += " Some did so while a component was empty, where its prior forms a funnel."
         faults.append(f'{fault} Raise target_accept, or use method="blocked" with a gm.Prior.')

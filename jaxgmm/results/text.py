@@ -23,7 +23,7 @@ def size(n_components: int, n_columns: int) -> str:
 def vector(values: np.ndarray, digits: int = 4) -> str:
     shown = np.array2string(
         np.squeeze(values),
-        formatter={"all": lambda v: f"{v:.{digits}g}"},
+        formatter={"all": lambda v: f"{float(f'{v:.{digits}g}'):g}"},
         separator=", ",
         threshold=16,
     )

@@ -146,6 +146,7 @@ def modes(settings: Settings) -> None:
         "jaxgmm: fresh process, s",
         "chains in the best mode",
         "ESS/s",
+        "with 256 chains",
         "bayesm: s",
         "chains in the best mode",
         "ESS/s",
@@ -173,7 +174,19 @@ def modes(settings: Settings) -> None:
                 sum(ess(trace[None]) for trace in traces) / total,
             ]
         rate = sum(ess(trace[None]) for trace in post.log_likelihood) / seconds
-        row(f"{name}, K={k}", whole, int((post.log_likelihood.mean(1) > best).sum()), rate, *cells)
+        wide_rate = np.nan
+        if len(x) < 1000:
+            quietly(x, k, seed=settings.seed, n_chains=256)
+            seconds, wide = timed(partial(quietly, x, k, seed=settings.seed, n_chains=256))
+            wide_rate = sum(ess(trace[None]) for trace in wide.log_likelihood) / seconds
+        row(
+            f"{name}, K={k}",
+            whole,
+            int((post.log_likelihood.mean(1) > best).sum()),
+            rate,
+            wide_rate,
+            *cells,
+        )
 
 
 def default_run(name: str, n_components: int) -> None:

@@ -103,7 +103,10 @@ def steady(run: Callable[[int], Any], settings: Settings) -> float:
     short, extra = seconds(1), 2
     # The difference must also stand clear of the noise in a costly start.
     wanted = max(settings.seconds, short / 2)
-    while (gap := seconds(1 + extra) - short) < wanted:
+    # Twice if need be: a longer run may compile once more, to change its precision.
+    while (gap := seconds(1 + extra) - short) < wanted or (
+        gap := seconds(1 + extra) - short
+    ) < wanted / 2:
         extra = int(extra * min(1.3 * wanted / max(gap, 1e-9), 16)) + 1
     gaps = [gap] + [seconds(1 + extra) - seconds(1) for _ in range(settings.repeats - 1)]
     return statistics.median(gaps) / extra
