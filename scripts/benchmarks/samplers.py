@@ -127,7 +127,8 @@ def hmc(settings: Settings) -> None:
         )
         x = (x - x.mean(0)) / x.std(0)
         post = quietly(x, 2, method="hmc", prior=_hmc_prior, n_chains=4, n_draws=1)
-        seconds, post = timed(partial(post.resume, 2000))
+        with warnings.catch_warnings(action="ignore", category=gm.ConvergenceWarning):
+            seconds, post = timed(partial(post.resume, 2000))
         peer_step, peer_rate = _numpyro_rate(kernel(x), n_chains, n_steps)
         row(
             n_rows,
