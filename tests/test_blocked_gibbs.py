@@ -75,7 +75,7 @@ def test_matches_bayesm(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     prior = gm.Prior(**reference["prior"])
     post = gm.sample(
-        x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, n_draws=2500, thin=10
+        x, reference["n_components"], prior=prior, n_chains=64, n_warmup=3000, n_draws=4000, thin=10
     )
     densities = chain_densities(post, reference["points"])
     assert z_scores(densities, reference["density"], reference["mcse"]).max() < 4.5
