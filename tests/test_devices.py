@@ -79,7 +79,8 @@ def test_cuda_lowering_has_no_tf32_and_no_callback(method):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line and "f32>" in line]
     assert len(products) >= 2 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
-    assert not re.search("callback|infeed|outfeed|custom_call", text)
+    assert not re.findall("callback|infeed|outfeed", text)
+    assert set(re.findall(r"custom_call @(\w+)", text)) <= {"AllocateBuffer"}  # from jnp.empty
 
 
 def test_running_out_of_device_memory_says_what_to_reduce(monkeypatch):

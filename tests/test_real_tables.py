@@ -209,7 +209,9 @@ def test_many_data_sets_of_unequal_length():
         assert fit.log_likelihood == pytest.approx(fit.log_density(x).sum())
         assert fit.converged
         assert abs(fit.weights - 0.5).max() < 0.08
-    assert fit.log_likelihood == pytest.approx(gm.fit(sets[-1], 2).log_likelihood, abs=1e-3)
+    assert fit.log_likelihood == pytest.approx(
+        gm.fit(sets[-1], 2, dtype="float64").log_likelihood, abs=1e-3
+    )
 
 
 def test_sampling_many_data_sets_matches_enumeration():

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.scipy.special import betaln
+from jax.scipy.special import betaln, gammaln
 
 from jaxgmm.model.conjugate import Conditional
 from jaxgmm.model.covariance import Structure
@@ -31,8 +31,12 @@ class Blocks(NamedTuple):
     def log_normaliser(self, dof: Float[Array, "..."]) -> Float[Array, "..."]:
         """The part of the log density that depends on the degrees of freedom alone."""
         half = self.copies * self.width / 2
-        # A difference of two log gammas would cancel when the count is large.
-        ratio = math.lgamma(half) - betaln((dof + self.copies) / 2 - half, half)
+        upper = (dof + self.copies) / 2
+        # The difference cancels in float32; in float64 it beats betaln, which is good to 1e-6.
+        if upper.dtype == jnp.float64:
+            ratio = gammaln(upper) - gammaln(upper - half)
+        else:
+            ratio = math.lgamma(half) - betaln(upper - half, half)
         return self.n_blocks * (ratio - half * math.log(math.pi))
 
 
