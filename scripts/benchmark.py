@@ -4,7 +4,7 @@ import argparse
 import platform
 
 import jax
-from benchmarks import core, device, features, samplers
+from benchmarks import core, device, features, modes, samplers, survey
 from benchmarks.tools import Settings
 
 from jaxgmm.model.tiling import cpu_count
@@ -17,13 +17,17 @@ SECTIONS = [
     core.faithful,
     samplers.collapsed,
     samplers.hmc,
-    samplers.modes,
+    modes.reliability,
+    modes.arrival,
+    modes.mixing,
     features.analysis,
     features.tables,
     features.selection,
     features.defaults,
-    features.single,
-    features.survey,
+    survey.single,
+    survey.survey,
+    survey.calls,
+    survey.growth,
     device.device,
 ]
 

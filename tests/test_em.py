@@ -123,3 +123,57 @@ def test_large_table_keeps_a_rare_far_cluster():
 def test_running_out_of_steps_warns():
     with pytest.warns(gm.ConvergenceWarning, match="max_iter"):
         assert not gm.fit(faithful(), 3, init=START, max_iter=3).converged
+
+
+@pytest.mark.parametrize(
+    ("covariance_type", "n_columns"), [("full", 70), ("tied", 12), ("diag", 12)]
+)
+def test_wide_rows_match_scikit_learn(covariance_type, n_columns):
+    x = blobs(np.outer([0, 0.3], np.ones(n_columns)), size=300)
+    start = gm.Mixture([0.5, 0.5], x[[0, -1]] / 10, np.eye(n_columns))
+    unit = {
+        "full": [np.eye(n_columns)] * 2,
+        "tied": np.eye(n_columns),
+        "diag": np.ones((2, n_columns)),
+    }
+    peer = pytest.importorskip("sklearn.mixture").GaussianMixture(
+        2, covariance_type=covariance_type, tol=0, max_iter=3, reg_covar=0
+    )
+    peer.set_params(
+        weights_init=start.weights,
+        means_init=start.means,
+        precisions_init=np.array(unit[covariance_type]),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        peer.fit(x)
+    fit = gm.fit(x, 2, covariance_type=covariance_type, init=start, tol=0, max_iter=3)
+    np.testing.assert_allclose(fit.log_density(x), peer.score_samples(x), atol=1e-3)
+
+
+def test_momentum_climbs_steadily_to_a_fixed_point_in_far_fewer_steps():
+    x = blobs([0, 1.5, 3.5], size=1000)
+    fit = gm.fit(x, 3, n_init=1, seeding="k-means++")
+    first = gm.fit(x, 3, n_init=1, seeding="k-means++", tol=0, max_iter=0)
+    plain = gm.fit(x, 3, init=first, max_iter=20_000)
+    assert fit.history[0] == pytest.approx(plain.history[0]) and fit.n_iter < plain.n_iter / 4
+    assert fit.log_likelihood > plain.log_likelihood - 0.01
+    assert np.diff(fit.history).min() > -1e-8 and gm.fit(x, 3, init=fit).n_iter == 0
+    assert fit.weights @ fit.means == pytest.approx(x.mean(), abs=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
+def test_a_run_with_momentum_stops_at_parameters_that_it_scored():
+    x = blobs([0, 1.5, 3.5], size=1000)
+    for max_iter in range(1, 60, 3):
+        fit = gm.fit(x, 3, n_init=1, max_iter=max_iter)
+        assert fit.n_iter == max_iter or fit.converged
+        assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), rel=1e-12)
+        assert fit.log_likelihood == pytest.approx(fit.history.max(), rel=1e-12)
+
+
+def test_racing_finalists_end_at_a_whole_history():
+    x = gm.Mixture([0.3, 0.3, 0.2, 0.2], [0, 1, 2, 4], [1, 1, 1, 1]).simulate(150_000, seed=0)
+    fit = gm.fit(x, 4)
+    assert fit.converged and fit.n_iter > 20 and fit.history[-1] == fit.log_likelihood
+    assert np.diff(fit.history).min() > -1e-6 * len(x)
+    assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), abs=0.05)

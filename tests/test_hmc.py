@@ -68,7 +68,8 @@ def test_means_only_model_by_blocked_gibbs():
 @some_divergences
 def test_wishart_model():
     prior = gm.hmc.wishart_covariances([[-1, -1], [1, 1]])
-    post = gm.sample(THREE["x"], 2, prior=prior, **RUN | {"n_chains": 32, "n_draws": 3000})
+    # A rare state makes the chains' averages so skewed that 32 misjudge their own spread.
+    post = gm.sample(THREE["x"], 2, prior=prior, **RUN | {"n_chains": 96, "n_draws": 2000})
     assert_matches(post, THREE["model_2"])
 
 

@@ -4,30 +4,14 @@ import exact
 import geweke
 import numpy as np
 import pytest
+from benchmarks.modes import twenty_clusters
 from helpers import blobs, load
 
 import jaxgmm as gm
-from jaxgmm.inference import sampling
 
 # Three groups and two components: the middle group joins one side or the other, and never moves.
 GROUPS = np.array([-10.1, -9.9, -10, -10.05, 0.2, 0.4, 0.3, 0.25, 9.9, 10.1, 10, 10.05])[:, None]
 TIGHT = gm.Prior(3, [0], 1e-4, 1, [[0.01]])
-
-
-def twenty_clusters(n_columns, seed):
-    rng = np.random.default_rng(seed)
-    weights = np.geomspace(1, 20, 20)
-    if n_columns == 2:
-        means = (
-            7 * np.stack(np.divmod(rng.permutation(30)[:20], 6), axis=1)
-            + rng.normal(size=(20, 2)) / 2
-        )
-    else:
-        means = 2.5 * rng.normal(size=(20, n_columns))
-    a = rng.normal(size=(20, n_columns, n_columns))
-    return gm.Mixture(
-        weights / weights.sum(), means, (a @ a.swapaxes(1, 2) / n_columns + np.eye(n_columns)) / 2
-    )
 
 
 def test_every_chain_finds_the_main_gvhd_mode():
@@ -58,7 +42,7 @@ def test_separate_modes_are_visited_in_proportion(method, concentration):
 
 
 def test_without_jumps_those_modes_are_not(monkeypatch):
-    monkeypatch.setattr(sampling, "_with_modes", lambda driver, modes: driver)
+    monkeypatch.setattr(gm.BlockedGibbs, "can_jump", False)
     post = gm.sample(GROUPS, 2, prior=TIGHT, n_chains=64, n_draws=150)
     narrow_on_the_left = (
         np.take_along_axis(
@@ -89,3 +73,9 @@ def test_spare_components_empty_from_the_default_start():
     weights = post.weights.mean((0, 1))
     np.testing.assert_allclose(weights[:3], 1 / 3, atol=0.02)
     assert "weight[2]" in post.summary() and "weight[3]" not in post.summary()
+
+
+def test_pruning_keeps_clusters_that_only_the_whole_table_tells_apart():
+    x = blobs([0, 1.4, 12], size=60_000)
+    post = gm.sample(x, 5, prior=gm.Prior(0.01), n_chains=2, n_warmup=20, n_draws=20)
+    assert ((post.weights > 0.01).sum(-1) == 3).all()

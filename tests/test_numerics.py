@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
+from jaxgmm.model import products
 from jaxgmm.model.allocation import draw_labels, normalise
+from jaxgmm.model.covariance import STRUCTURES
 from jaxgmm.numerics import linalg, random
 
 KEY = np.array([7, 11], np.uint32)
@@ -44,7 +46,7 @@ def test_nan_shape_ends_the_loop():
 
 
 @quick
-@given(st.sampled_from([1, 2, 4, 5, 17]), st.integers(0, 2**32 - 1))
+@given(st.sampled_from([1, 2, 4, 5, 17, 37]), st.integers(0, 2**32 - 1))
 def test_factor_and_solve(size, seed):
     rng = np.random.default_rng(seed)
     a = rng.normal(size=(3, size, size + 2)) * 10.0 ** rng.integers(-6, 6, (size, 1))
@@ -67,3 +69,26 @@ def test_extreme_uniforms_never_pick_an_impossible_label():
     for bits, expected in [(0, 1), (2**32 - 1, 5)]:
         uniforms = random._open_unit(jnp.full(100_000, bits, jnp.uint32))
         assert (draw(log_joint, uniforms) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("covariance_type", "way"),
+    [
+        ("full", products.ALL_PAIRS),
+        ("full", products.FORMS),
+        ("tied", products.SHARED_FORM),
+        ("diag", products.SQUARES),
+        ("diag", products.SQUARES_APART),
+    ],
+)
+def test_products_equal_those_with_written_out_features(covariance_type, way):
+    structure, rng = STRUCTURES[covariance_type], np.random.default_rng(0)
+    rows, shares = np.vstack([np.ones(7), rng.normal(size=(3, 7))]), rng.random((2, 7))
+    left, right = structure.pairs(3)
+    features, coefficients = rows[left] * rows[right], rng.normal(size=(2, len(left)))
+    if covariance_type == "tied":
+        coefficients[1, 4:] = coefficients[0, 4:]
+    scores, sums = jax.jit(way.evaluate)(coefficients, rows), jax.jit(way.accumulate)(shares, rows)
+    np.testing.assert_allclose(scores, coefficients @ features, atol=1e-5)
+    errors = sums - shares @ features.T
+    assert abs(errors[:, :4]).max() < 1e-5 and abs(structure.pool(errors[:, 4:])).max() < 1e-5

@@ -17,7 +17,7 @@ from jaxgmm.model.data import Block, block_rows
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.tiling import cpu_count
-from jaxgmm.numerics.programs import in_threads, program
+from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 _REFERENCE_DRAWS = 512
@@ -42,10 +42,9 @@ def find_orders(
     sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)
     points = _probe_points(sample, in_use, n_points)
     block = Block(block_rows(points, ensemble.units, n_points)[0], None)
-    classify = program(
+    classify = Program(
         _classify,
-        ensemble.structure,
-        ensemble.arithmetic,
+        (ensemble.structure, ensemble.arithmetic),
         threaded=True,
         brief=ensemble.size < 10**5,
     )

@@ -89,7 +89,8 @@ class _Search:
         self.draws = np.arange(labellings.shape[1])
 
     def loss(self, labels: Int[NDArray, " N"]) -> float:
-        return float(self._cluster_losses(self._overlaps(labels)).sum())
+        overlaps = self._overlaps(labels)
+        return self.term(overlaps[0].sum(0)).sum() - 2 * self.term(overlaps).sum() / len(overlaps)
 
     def descend(self, labels: Int[NDArray, " N"]) -> Int[NDArray, " N"]:
         """Move single rows and merge clusters, until neither lowers the loss."""
@@ -107,9 +108,6 @@ class _Search:
             for column in self.labellings.T
         )
         return np.array(list(cells)).reshape(-1, self.size, width)
-
-    def _cluster_losses(self, overlaps: Float[NDArray, "S K ..."]) -> NDArray:
-        return self.term(overlaps[0].sum(0)) - 2 * self.term(overlaps).sum(1).mean(0)
 
     def _movable(self, labels: NDArray, overlaps: NDArray) -> Int[NDArray, " n"]:
         """Rows that another cluster would suit better. Exact where every weight is 1."""
@@ -144,14 +142,17 @@ class _Search:
 
     def _merge(self, labels: NDArray, overlaps: NDArray) -> bool:
         live, best = np.unique(labels), (-1e-9, 0, 0)
-        alone = self._cluster_losses(overlaps)
+        sizes, cells = overlaps[0].sum(0), overlaps.reshape(-1, overlaps.shape[-1])
+        occupied = np.ascontiguousarray(cells.T > 0)
+
+        def growth(one: NDArray, others: NDArray) -> NDArray:
+            return self.term(one + others) - self.term(one) - self.term(others)
+
         for a in live[:-1]:
-            others = live[live > a]
-            changes = (
-                self._cluster_losses(overlaps[..., [a]] + overlaps[..., others])
-                - alone[a]
-                - alone[others]
-            )
+            # Only where this cluster has rows can a merger change anything.
+            others, shared = live[live > a], cells[occupied[a]]
+            overlap_growth = growth(shared[:, [a]], shared[:, others]).sum(0) / len(self.draws)
+            changes = growth(sizes[a], sizes[others]) - 2 * overlap_growth
             best = min(best, (changes.min(), a, others[changes.argmin()]))
         _, a, b = best
         if a != b:

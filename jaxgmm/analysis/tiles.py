@@ -21,7 +21,7 @@ from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile, cpu_count
 from jaxgmm.numerics.arrays import ceil_div, take
-from jaxgmm.numerics.programs import in_threads, program
+from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
 _PIECE_ROWS = 2**13
@@ -52,12 +52,9 @@ def tiles(
     shape = _FEW_ROWS if few else _PIECE_ROWS, ensemble.n_columns
     tile = choose_tile(ensemble.structure, ensemble.n_components, shape, ensemble.size)
     n_blocks = 64 if table.has_gaps else ceil_div(shape[0], tile.block_size)
-    arithmetic = ensemble.arithmetic
-    run = program(
+    run = Program(
         _evaluate,
-        query,
-        ensemble.structure,
-        arithmetic,
+        (query, ensemble.structure, ensemble.arithmetic),
         threaded=n_workers > 1,
         brief=few and not table.has_gaps,
     )

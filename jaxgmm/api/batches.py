@@ -9,6 +9,7 @@ from jaxgmm.api.calls import read_dtype, read_stopping
 from jaxgmm.inference import many
 from jaxgmm.inference.blocked_gibbs import BlockedGibbs
 from jaxgmm.inference.em import EM
+from jaxgmm.inference.momentum import MomentumEM
 from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.task import Task
 from jaxgmm.model.prior import Prior
@@ -38,12 +39,9 @@ def fit_many(
 
     Each gets its own units, default prior and `n_init` restarts.
     """
-    em = EM(n_components, covariance_type=covariance_type, prior=prior)
-    n_init, (max_iter, tol), key = (
-        as_count(n_init, "n_init"),
-        read_stopping(max_iter, tol),
-        as_key(seed),
-    )
+    max_iter, tol = read_stopping(max_iter, tol)
+    n_init, key = as_count(n_init, "n_init"), as_key(seed)
+    em = (MomentumEM if tol > 0 else EM)(n_components, covariance_type=covariance_type, prior=prior)
 
     def make_task(table: Table) -> Task:
         task = Task.create(em, table, read_dtype(dtype))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.inference.em import EM
 from jaxgmm.inference.methods import sampler_type
+from jaxgmm.inference.momentum import MomentumEM
 from jaxgmm.inference.placement import read_devices
 from jaxgmm.inference.restarts import MOST_RESTARTS, Restarts
 from jaxgmm.inference.sampling import Job
@@ -82,7 +83,9 @@ def fit(
     progress : bool, optional
         By default, a bar appears on a terminal or in a notebook after two seconds.
     """
-    em = EM(
+    max_iter, tol = read_stopping(max_iter, tol)
+    # From the user's own start, or for a set number of steps, the steps are the textbook's.
+    em = (MomentumEM if init is None and tol > 0 else EM)(
         n_components,
         covariance_type=covariance_type,
         prior=prior,
@@ -90,7 +93,6 @@ def fit(
         reg_covar=reg_covar if np.any(reg_covar) else None,
     )
     cycle = as_choice(seeding, "seeding", SEEDINGS)
-    max_iter, tol = read_stopping(max_iter, tol)
     n_init = None if n_init is None else as_count(n_init, "n_init")
     if init is not None and (n_init not in (None, 1) or seeding != "varied"):
         raise ValueError("init is the one start, so n_init and seeding must be left unset.")

@@ -11,7 +11,7 @@ from jaxgmm.api.calls import sample
 from jaxgmm.inference import evidence as smc
 from jaxgmm.inference.blocked_gibbs import BlockedGibbs
 from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs
-from jaxgmm.inference.em import EM
+from jaxgmm.inference.momentum import MomentumEM
 from jaxgmm.inference.restarts import Optimum, Restarts, explain_failure
 from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.task import Task
@@ -70,8 +70,8 @@ def select(
         raise ValueError("covariance_type lists no type.")
     if isinstance(prior, Prior) and (np.ndim(prior.concentration) or np.ndim(prior.mean) > 1):
         raise ValueError("To serve every K, the prior must have one concentration and one mean.")
-    kind = {"loo": BlockedGibbs, "evidence": CollapsedGibbs}.get(criterion, EM)
-    if n_init is not None and kind is not EM:
+    kind = {"loo": BlockedGibbs, "evidence": CollapsedGibbs}.get(criterion, MomentumEM)
+    if n_init is not None and kind is not MomentumEM:
         raise ValueError('n_init applies only to criterion="bic" and "icl".')
     n_init = None if n_init is None else as_count(n_init, "n_init")
     key, table = as_key(seed), read_training_table(x, sample_weight, None, counts[-1])
@@ -81,7 +81,7 @@ def select(
         Task.create(kind(counts[-1], covariance_type=name, prior=prior), table) for name in types
     ]
     tasks = [task.with_alive(count) for task in widest for count in counts]
-    if kind is EM:
+    if kind is MomentumEM:
         return _by_optimum(criterion, tasks, key, n_init)
     scores, errors = (
         _by_leaving_out(tasks, key) if kind is BlockedGibbs else _by_evidence(tasks, key)
@@ -131,7 +131,7 @@ def _evidence_rows(table: Table) -> Table:
         raise ValueError(
             'The evidence cannot be estimated with missing values; criterion="loo" can.'
         )
-    return table if table.weights is None else table.written_out(np.ones(len(table.values), bool))
+    return table if table.weights is None else table.written_out()
 
 
 def _by_optimum(

@@ -1,11 +1,12 @@
 """Blocked Gibbs sampling: all labels given the parameters, then the parameters given the labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.inference.jumps import maybe_jump
+from jaxgmm.inference.jumps import Labelling, jump_is_due, maybe_jump
 from jaxgmm.inference.kernel import Info
 from jaxgmm.inference.sampler import Sampler, prior_of
 from jaxgmm.inference.swaps import maybe_swap
@@ -18,7 +19,8 @@ from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics import random
-from jaxgmm.shapes import Array, Int
+from jaxgmm.numerics.arrays import select
+from jaxgmm.shapes import Array, Bool, Int
 
 
 class GibbsState(NamedTuple):
@@ -42,31 +44,35 @@ class BlockedGibbs(Sampler):
     ) -> tuple[GibbsState, Info]:
         structure, prior, old = self.structure, prior_of(problem), state.parameters
 
-        def draw_labels(key: random.Key, parameters: Parameters) -> tuple[Statistics, Array]:
+        def draw_labels(key: random.Key, parameters: Parameters) -> Labelling:
             return rows.pass_over_rows(structure, arithmetic, parameters, problem, Drawn(key))
 
-        statistics, log_likelihood = draw_labels(key, old)
-        counts = statistics.counts
-        students = self.students(problem, state.hyper, statistics) if self.keep_students else None
-        hyper = draw_concentration(key, prior, state.hyper, counts)
-        noise = self.draw_noise(key, prior, hyper, old, counts)
-        hyper = self.draw_hyper(noise, prior, hyper, old, counts)
-        if problem.modes is not None or problem.kinds is not None:
-            statistics, _ = maybe_jump(
-                structure,
-                key,
-                problem,
-                hyper,
-                state.n_sweeps,
-                (statistics, log_likelihood),
-                draw_labels,
-            )
-            statistics, _ = maybe_swap(structure, key, problem, hyper, statistics)
-            noise = self.draw_noise(
-                random.derive(key, random.Stream.AGAIN), prior, hyper, old, statistics.counts
-            )
+        drawn, log_likelihood = labelling = draw_labels(key, old)
+        students = self.students(problem, state.hyper, drawn) if self.keep_students else None
+        statistics, is_stale = self._relabel(key, state, problem, labelling, draw_labels)
+        hyper = draw_concentration(key, prior, state.hyper, statistics.counts)
+        noise = self.draw_noise(key, prior, hyper, old, statistics.counts)
+        hyper = select(is_stale, hyper, self.draw_hyper(noise, prior, hyper, old, drawn.counts))
         new = self.draw_parameters(noise, problem, hyper, statistics)
         error = rounding_error(structure, arithmetic, problem, new, statistics)
-        return GibbsState(new, hyper, state.n_sweeps + 1), Info(
-            old, log_likelihood, counts, error, students
-        )
+        info = Info(old, log_likelihood, drawn.counts, error, students)
+        return GibbsState(new, hyper, state.n_sweeps + 1), info
+
+    def _relabel(
+        self,
+        key: random.Key,
+        state: GibbsState,
+        problem: Problem,
+        labelling: Labelling,
+        draw_labels: Callable[[random.Key, Parameters], Labelling],
+    ) -> tuple[Statistics, Bool[Array, ""]]:
+        """Try the jumps and swaps that are due, and say whether any were.
+
+        They integrate the parameters out, so the prior cannot learn from those in the same sweep.
+        """
+        structure, (_, hyper, n_sweeps) = self.structure, state
+        statistics, _ = maybe_jump(structure, key, problem, hyper, n_sweeps, labelling, draw_labels)
+        swapped, _ = maybe_swap(structure, key, problem, hyper, statistics)
+        swap_is_due = problem.kinds is not None and n_sweeps % 2 == 1
+        any_is_due = swap_is_due | jump_is_due(problem, n_sweeps)
+        return select(swap_is_due, swapped, statistics), any_is_due

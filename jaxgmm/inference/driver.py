@@ -12,11 +12,10 @@ from tqdm.auto import tqdm
 from jaxgmm.inference.kernel import Kernel
 from jaxgmm.inference.loop import loop_outputs, run_steps
 from jaxgmm.inference.placement import CHAINS, Placement
-from jaxgmm.model.data import NO_DATA
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import TOLERANCE, Arithmetic, Ladder, rounding_error, step_down_error
+from jaxgmm.model.precision import TOLERANCE, Ladder, next_rung, rounding_error, step_down_error
 from jaxgmm.model.problem import Problem
-from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.numerics.arrays import concatenate, repeat, take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Int, NDArray, PyTree
@@ -33,6 +32,9 @@ class Checkpoint(NamedTuple):
     rungs: Int[NDArray, " C"]
     """Each chain's position on the ladder of arithmetics."""
     step: Int[Array, ""]
+
+    def of_chains(self, chains: Array | slice) -> "Checkpoint":
+        return take(self._replace(step=None), chains)._replace(step=self.step)
 
 
 class Schedule(NamedTuple):
@@ -99,7 +101,7 @@ class Driver:
         """Compile the loop for the cheapest arithmetic ahead of `run`, where that is simple."""
         if self.kernel.shares_first_state and self.placement.axis is None:
             keys = np.zeros((self.placement.group_size, 2), np.uint32)
-            blank = take(take(self.kernel.empty_parameters(self.problem), None), keys[:, 0])
+            blank = repeat(self.kernel.empty_parameters(self.problem), len(keys))
             states = self.kernel.first_states(keys, blank, self._outline, self.map)
             self.loop(0).compile((states, keys), self.problem, np.zeros(4, np.int32), np.float64(0))
 
@@ -110,12 +112,13 @@ class Driver:
 
     @cached_property
     def is_brief(self) -> bool:
-        """Whether a thousand steps take no longer than compiling them."""
+        return self.kernel.runs_briefly(*self._shape, self.placement.group_size)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        """Rows, with their padding, and columns."""
         *_, n_blocks, width, block_size = self.problem.data.blocks.rows.shape
-        return (
-            n_blocks * block_size * self.placement.group_size * self.kernel.n_components * width
-            < 2**16
-        )
+        return n_blocks * block_size, width - 1
 
     @cached_property
     def capacity(self) -> int:
@@ -132,7 +135,7 @@ class Driver:
         """The problem on the host, with only the shapes of its rows."""
         data = self.problem.data
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), data.blocks)
-        outline = jax.device_get(self.problem._replace(data=data._replace(blocks=NO_DATA.blocks)))
+        outline = jax.device_get(self.problem._replace(data=data.without_rows()))
         return outline._replace(data=outline.data._replace(blocks=shapes))
 
     def run(
@@ -181,8 +184,7 @@ class Driver:
 
     def _pace(self, n_groups: int) -> int:
         """Steps in a round. Results do not depend on it, so a rough cost will do."""
-        *_, n_blocks, width, block_size = self.problem.data.blocks.rows.shape
-        nanoseconds = self.kernel.step_cost(n_blocks * block_size, width - 1)
+        nanoseconds = self.kernel.step_cost(*self._shape)
         nanoseconds *= n_groups * self.placement.group_size / self.placement.n_workers
         nanoseconds /= len(self.placement.devices) * (1 if self.placement.on_cpu else 200)
         return int(_ROUND_SECONDS * 1e9 / (nanoseconds + 2e4)) + 1
@@ -227,24 +229,9 @@ class _Run:
                 host[slot : slot + count, real] = buffer[:count, : real.stop - real.start]
             rung -= int(result.overprecise)
             if result.imprecise:
-                rung += 1
-                if rung == len(driver.ladder):
-                    raise FloatingPointError(precision_message(driver.ladder[-1]))
+                rung = next_rung(driver.ladder, rung)
         return _Group(chains, states, rung, finished)
 
 
 def record_bytes(record: PyTree) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(record))
-
-
-def precision_message(arithmetic: Arithmetic) -> str:
-    advice = (
-        "Leave dtype unset, so that float64 is used where it is needed."
-        if arithmetic.dtype == "float32"
-        else "Drop columns that copy or nearly copy others, check for wild values, or give a "
-        "prior with a larger scale."
-    )
-    return (
-        f"A component became too thin, or too nearly singular, for {arithmetic.dtype} to keep "
-        f"log densities and variances within {TOLERANCE:g}. {advice}"
-    )

@@ -13,14 +13,14 @@ from jaxgmm.model import conjugate, hyper, rows
 from jaxgmm.model.allocation import Expected
 from jaxgmm.model.columns import Columns
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import SINGLE, TOLERANCE, Arithmetic, rounding_error
+from jaxgmm.model.precision import LADDERS, SINGLE, TOLERANCE, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper, Prior
 from jaxgmm.model.problem import Problem, SingularError
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.table import Table
 from jaxgmm.model.validation import as_floats
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import namespace, select
+from jaxgmm.numerics.arrays import namespace, select, stored
 from jaxgmm.shapes import Array, Bool, Float, Int
 
 
@@ -30,6 +30,15 @@ class Status(enum.IntEnum):
     OUT_OF_STEPS = 2
     SINGULAR = 3
     IMPRECISE = 4
+
+
+class Momentum(NamedTuple):
+    anchor: Parameters
+    """The last step's own result."""
+    streak: Int[Array, ""]
+    """Steps since the last overshoot."""
+    is_ahead: Bool[Array, ""]
+    """Whether the state's parameters lie beyond the anchor."""
 
 
 class EMState(NamedTuple):
@@ -44,6 +53,7 @@ class EMState(NamedTuple):
     status: Int[Array, ""]
     max_iter: Int[Array, ""]
     tol: Float[Array, ""]
+    momentum: Momentum | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class EM(Kernel):
     """
 
     reg_covar: Any = field(default=None, kw_only=True, hash=False)
+
+    small_run_ladder = LADDERS["float64"]
 
     @property
     def has_own_scale(self) -> bool:
@@ -151,9 +163,10 @@ class EM(Kernel):
             Status.CONVERGED: (state.tol > 0)
             & (abs(gain) < jnp.maximum(state.tol, noise) * problem.data.total_weight),
         }
-        status = jnp.int32(Status.RUNNING)
+        status = jnp.float32(Status.RUNNING)
         for outcome, happened in reversed(outcomes.items()):
-            status = jnp.where(happened, np.int32(outcome), status)
+            status = jnp.where(happened, np.float32(outcome), status)
+        status = stored(status).astype(jnp.int32)
         scored = state._replace(
             log_likelihood=log_likelihood, objective=log_likelihood + penalty, status=status
         )

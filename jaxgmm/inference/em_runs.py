@@ -6,13 +6,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgmm.inference.driver import Driver, Outcome, Schedule
+from jaxgmm.inference.driver import Checkpoint, Driver, Outcome, Schedule
 from jaxgmm.inference.em import EMState, Status
 from jaxgmm.inference.seeding import seed_parameters
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import take
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
 
@@ -27,6 +28,11 @@ class Found(NamedTuple):
     def of(cls, states: EMState) -> "Found":
         sound = (states.status <= Status.OUT_OF_STEPS) & np.isfinite(states.objective)
         return cls(states.parameters, np.where(sound, states.objective, -np.inf))
+
+    def best_of_each(self, n_sets: int) -> "Found":
+        """From equal sets of consecutive runs."""
+        scores = self.scores.reshape(n_sets, -1)
+        return take(self, np.arange(n_sets) * scores.shape[1] + scores.argmax(1))
 
     def distinct(
         self, resolution: float, votes: Int[NDArray, " C"] | None = None, most: int = 256
@@ -51,18 +57,27 @@ class Found(NamedTuple):
         return np.array(leaders, int), np.array(totals, int)
 
 
+def start_em(driver: Driver, starts: Parameters, max_iter: int, tol: float) -> Checkpoint:
+    count = len(starts.means)
+    checkpoint = driver.start(np.zeros((count, 2), np.uint32), starts)
+    limits = {"max_iter": np.full(count, max_iter, np.int32), "tol": np.full(count, float(tol))}
+    return checkpoint._replace(states=checkpoint.states._replace(**limits))
+
+
+def advance_em(
+    driver: Driver, checkpoint: Checkpoint, n_steps: int, progress: bool | None = False
+) -> Outcome:
+    outcome = driver.run(checkpoint, Schedule(0, n_steps), progress)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    return outcome
+
+
 def run_em(
     driver: Driver, starts: Parameters, max_iter: int, tol: float, progress: bool | None = False
 ) -> Outcome:
     """Run EM from each start. A last step scores the parameters that `max_iter` steps reached."""
-    count = len(starts.means)
-    checkpoint = driver.start(np.zeros((count, 2), np.uint32), starts)
-    limits = {"max_iter": np.full(count, max_iter, np.int32), "tol": np.full(count, float(tol))}
-    checkpoint = checkpoint._replace(states=checkpoint.states._replace(**limits))
-    outcome = driver.run(checkpoint, Schedule(0, max_iter + 1), progress)
-    if outcome.interrupted:
-        raise KeyboardInterrupt
-    return outcome
+    return advance_em(driver, start_em(driver, starts, max_iter, tol), max_iter + 1, progress)
 
 
 def draw_seeds(

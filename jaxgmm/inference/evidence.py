@@ -14,14 +14,14 @@ from scipy import special
 
 from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs, CollapsedState
 from jaxgmm.inference.collapsed_sweep import UNASSIGNED
-from jaxgmm.inference.driver import Driver, precision_message
+from jaxgmm.inference.driver import Driver
 from jaxgmm.inference.sampler import prior_of
 from jaxgmm.inference.task import Task
-from jaxgmm.model.precision import TOLERANCE, Arithmetic
+from jaxgmm.model.precision import TOLERANCE, Arithmetic, next_rung
 from jaxgmm.model.prior import HYPER_SHAPE, Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import repeat, take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
@@ -43,7 +43,7 @@ def estimate(task: Task, key: random.Key, n_particles: int | None = None) -> Evi
 
     An unlucky order favours the wrong mode for a long time, and few particles survive it.
     """
-    cost = task.kernel.step_cost(task.n_rows, task.rows.values.shape[1]) / (1 - 1 / _GROWTH)
+    cost = task.step_cost / (1 - 1 / _GROWTH)
     affordable = _BUDGET_NANOSECONDS / cost
     count = n_particles or int(2 ** np.clip(np.round(np.log2(affordable)), 8, 13))
     n_rounds = 1 if n_particles or affordable < count / 2 else _MOST_ROUNDS
@@ -80,8 +80,7 @@ def _run_populations(
             _stage, (task.kernel.without_values(), driver.ladder[rung]), inputs
         )
         if not errors.max() <= TOLERANCE:
-            if (rung := rung + 1) == len(driver.ladder):
-                raise FloatingPointError(precision_message(driver.ladder[-1]))
+            rung = next_rung(driver.ladder, rung)
             continue
         if task.problem.fixed.log_weights is None:
             mass = states.hyper.concentration.sum(1)
@@ -96,10 +95,7 @@ def _prior_particles(
     driver: Driver, problem: Problem, count: int, rng: np.random.Generator
 ) -> CollapsedState:
     prior, kernel = prior_of(problem), driver.kernel
-    copies = np.zeros(count, int)
-    concentration, mean_precision, scale = take(
-        take(jax.tree.map(np.asarray, prior.initial), None), copies
-    )
+    concentration, mean_precision, scale = repeat(prior.initial, count)
     if prior.concentration_rate is not None:
         concentration = concentration * rng.exponential(size=(count, 1))
     if prior.mean_precision_rate is not None:
@@ -117,7 +113,7 @@ def _prior_particles(
     )
     n_blocks, _, block_size = driver.problem.data.blocks.rows.shape
     return CollapsedState(
-        take(take(parameters, None), copies),
+        repeat(parameters, count),
         Hyper(concentration, mean_precision, scale),
         np.full((count, n_blocks * block_size), UNASSIGNED, np.int32),
         np.zeros((count, kernel.n_components)),

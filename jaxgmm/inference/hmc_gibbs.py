@@ -17,7 +17,6 @@ from jaxgmm.inference.swaps import random_swap
 from jaxgmm.model import rows
 from jaxgmm.model.allocation import Drawn
 from jaxgmm.model.columns import Columns
-from jaxgmm.model.data import NO_DATA
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
@@ -155,7 +154,7 @@ class HMCGibbs(Sampler):
     ) -> HMCState:
         if self.function is None:
             return super().first_states(keys, parameters, problem, run)
-        rowless = problem._replace(data=problem.data._replace(blocks=NO_DATA.blocks))
+        rowless = problem._replace(data=problem.data.without_rows())
         positions = nearest_positions(self.function, parameters, rowless)
         return run(_begin_group, self.without_values(), (keys, parameters, positions))
 
@@ -171,11 +170,10 @@ class HMCGibbs(Sampler):
         start, _ = self.coordinates.evaluate(position, Place(parameters, order, hyper), problem)
         flat, _ = ravel_pytree(position)
         fresh = self._numpyro_kernel(jnp.sum).init(key, self.n_warmup, flat, (), {})
-        adaptation, transition = (
-            jax.tree.leaves(fresh.adapt_state),
-            _NO_TRANSITION,
+        adaptation = jax.tree.leaves(fresh.adapt_state)
+        return HMCState(
+            start, hyper, position, parameters, order, fresh.i, adaptation, _NO_TRANSITION
         )
-        return HMCState(start, hyper, position, parameters, order, fresh.i, adaptation, transition)
 
     def advance(
         self, key: random.Key, state: HMCState, problem: Problem, arithmetic: Arithmetic

@@ -10,8 +10,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.scipy.special import gammaln, logsumexp
+from jax.scipy.special import logsumexp
 
 from jaxgmm.model import conjugate
 from jaxgmm.model.covariance import Structure
@@ -20,13 +21,19 @@ from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood, cross_log_likelihoods
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import select, take
+from jaxgmm.numerics.arrays import select, stored, take
 from jaxgmm.numerics.lanes import any_in_batch
 from jaxgmm.shapes import Array, Bool, Float, Int, PyTree
 
 _JUMP_EVERY = 8
 
 Labelling = tuple[Statistics, PyTree]
+
+
+def jump_is_due(problem: Problem, n_sweeps: Int[Array, ""]) -> Bool[Array, ""]:
+    if problem.modes is None:
+        return np.False_
+    return ((n_sweeps + 1) % _JUMP_EVERY == 0) & ~jnp.isnan(problem.modes.log_likelihoods[0])
 
 
 def maybe_jump(
@@ -42,8 +49,8 @@ def maybe_jump(
         return current
 
     def jump() -> Labelling:
-        own_key = random.derive(key, random.Stream.JUMP)
-        uniforms = random.uniform(own_key, (2,))
+        own_key = random.sibling_key(key)
+        uniforms = stored(random.uniform(own_key, (2,)))
         mode = (uniforms[0] * len(modes.log_likelihoods)).astype(jnp.int32)
         proposed = draw_labels(own_key, take(modes.parameters, mode))
         both = jax.tree.map(lambda *leaves: jnp.stack(leaves), current[0], proposed[0])
@@ -51,7 +58,7 @@ def maybe_jump(
         accepted = in_order[1, mode] & (jnp.log(uniforms[1]) < weights[1] - weights[0])
         return select(accepted, proposed, current)
 
-    return lax.cond(any_in_batch(n_sweeps % _JUMP_EVERY == 0), jump, lambda: current)
+    return lax.cond(any_in_batch(jump_is_due(problem, n_sweeps)), jump, lambda: current)
 
 
 def _log_importance(
@@ -78,8 +85,8 @@ def _log_importance(
 
     totals, in_order = jax.vmap(under)(problem.modes.parameters)
     if problem.kinds is None:
-        target -= gammaln(
-            hyper.alive.sum() - occupied.sum() + 1.0
-        )  # how many labellings the partition has
+        # The partition has one labelling for each way to place its clusters among the components.
+        choices = hyper.alive.sum() - jnp.arange(size)
+        target += jnp.log(jnp.where(jnp.arange(size) < occupied.sum(), choices, 1)).sum()
     # The modes' log-likelihoods are in the user's units, which shifts all of them alike.
     return target - logsumexp(totals - problem.modes.log_likelihoods), in_order

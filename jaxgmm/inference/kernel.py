@@ -24,7 +24,7 @@ from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile
 from jaxgmm.model.validation import as_choice, as_count
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import is_traced, take
+from jaxgmm.numerics.arrays import is_traced, repeat, take
 from jaxgmm.numerics.lanes import any_in_batch
 from jaxgmm.shapes import Array, Bool, Float, NDArray, PyTree
 
@@ -59,6 +59,7 @@ class Kernel(ABC):
     """Whether first states differ only by their parameters, so that nothing needs compiling."""
     can_share_rows: ClassVar[bool] = True
     default_dtype: ClassVar[str | None] = None
+    small_run_ladder: ClassVar[precision.Ladder] = precision.SHORT_LADDER
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
@@ -154,15 +155,18 @@ class Kernel(ABC):
         """`first_state` for many chains, given the problem as it is on the host."""
         if not self.shares_first_state or problem.stacked is not None:
             return run(_first_states, self.without_values(), (keys, parameters))
-        shared = jax.device_get(self.first_state(keys[0], take(parameters, 0), problem))
-        stacked = jax.tree.map(lambda leaf: np.repeat(leaf[None], len(keys), axis=0), shared)
-        return stacked._replace(parameters=parameters)
+        shared = self.first_state(keys[0], take(parameters, 0), problem)
+        return repeat(shared, len(keys))._replace(parameters=parameters)
 
     def step_cost(self, n_rows: int, n_columns: int) -> float:
         """Rough nanoseconds for one step of one chain on one core."""
         n_features = self.structure.n_features(n_columns)
         algebra = 150 + n_features * (20 + self.structure.width(n_columns) / 4)
         return self.n_components * (n_rows * (2 + n_features / 20) + algebra)
+
+    def runs_briefly(self, n_rows: int, n_columns: int, n_chains: int) -> bool:
+        """Whether a usual run of one group takes far less time than compiling it."""
+        return n_rows * n_chains * self.n_components * (n_columns + 1) < 2**16
 
     def finished(self, state: PyTree) -> Bool[Array, ""]:
         return jnp.array(False)

@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import jax
 import numpy as np
 
 from jaxgmm.inference.driver import Driver, Schedule
-from jaxgmm.inference.em import EM
 from jaxgmm.inference.em_runs import Found, draw_seeds, map_problem, run_em
 from jaxgmm.inference.kernel import Kernel
+from jaxgmm.inference.momentum import MomentumEM
 from jaxgmm.inference.placement import place
 from jaxgmm.inference.restarts import Optimum, list_optima
 from jaxgmm.inference.sampling import Job, Trace
+from jaxgmm.inference.search import SHORT_RUN
 from jaxgmm.inference.seeding import N_STYLES
 from jaxgmm.inference.starts import Ancestry
 from jaxgmm.inference.task import Task
@@ -21,7 +21,7 @@ from jaxgmm.model.data import pad_blocks
 from jaxgmm.model.precision import LADDERS
 from jaxgmm.model.problem import Problem, Stacked
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import ceil_div, take
+from jaxgmm.numerics.arrays import ceil_div, stack, take
 
 _SEARCHES_PER_CHAIN = 4
 _EASY_LENGTH = 512
@@ -55,30 +55,24 @@ def sample_many(
 ) -> list[Trace]:
     kernel, n_chains, dtype = jobs[0].task.kernel, jobs[0].n_chains, jobs[0].task.dtype
     jobs[0].require_possible(n_warmup, n_draws, len(jobs))
-    em, traces = EM(kernel.n_components, covariance_type=kernel.covariance_type), {}
+    em = MomentumEM(kernel.n_components, covariance_type=kernel.covariance_type)
+    n_searches, traces = n_chains * _SEARCHES_PER_CHAIN, {}
     for members, problem in _batches([job.task for job in jobs]):
         key, start_key, chain_key = random.subkeys(key, 3)
         count = n_chains * len(members)
-        driver = _driver(em, map_problem(problem), n_chains * _SEARCHES_PER_CHAIN, "float64")
+        driver = _driver(em, map_problem(problem), n_searches, "float64")
         seeds = draw_seeds(driver, start_key, np.arange(count * _SEARCHES_PER_CHAIN) % N_STYLES)
-        found = Found.of(run_em(driver, seeds, 50, 1e-5).checkpoint.states)
-        best = np.arange(count) * _SEARCHES_PER_CHAIN + found.scores.reshape(count, -1).argmax(1)
+        found = Found.of(run_em(driver, seeds, *SHORT_RUN).checkpoint.states).best_of_each(count)
         driver = _driver(kernel, problem, n_chains, dtype)
-        checkpoint = driver.start(random.subkeys(chain_key, count), take(found.parameters, best))
-        (states, keys, rungs, step), draws, interrupted = driver.run(
-            checkpoint, Schedule(n_warmup, n_draws, jobs[0].thin), progress
-        )
+        checkpoint = driver.start(random.subkeys(chain_key, count), found.parameters)
+        schedule = Schedule(n_warmup, n_draws, jobs[0].thin)
+        checkpoint, draws, interrupted = driver.run(checkpoint, schedule, progress)
         if interrupted:
             raise KeyboardInterrupt
         for position, member in enumerate(members):
             own = slice(position * n_chains, (position + 1) * n_chains)
-            reached = checkpoint._replace(
-                states=take(states, own), keys=keys[own], rungs=rungs[own], step=step
-            )
-            ancestry = Ancestry(
-                n_chains * _SEARCHES_PER_CHAIN, 0, 0, np.argsort(found.scores[best[own]])
-            )
-            traces[member] = Trace(take(draws, own), reached, ancestry)
+            ancestry = Ancestry(n_searches, 0, 0, np.argsort(found.scores[own]))
+            traces[member] = Trace(take(draws, own), checkpoint.of_chains(own), ancestry)
     return [traces[member] for member in range(len(jobs))]
 
 
@@ -99,10 +93,7 @@ def _batches(tasks: Sequence[Task]) -> Iterator[tuple[list[int], Problem]]:
             p._replace(data=p.data._replace(blocks=pad_blocks(p.data.blocks, n_blocks)))
             for p in problems
         ]
-        yield (
-            members,
-            jax.tree.map(lambda *leaves: np.array(leaves), *problems)._replace(stacked=Stacked()),
-        )
+        yield members, stack(problems)._replace(stacked=Stacked())
 
 
 def _driver(kernel: Kernel, problem: Problem, n_each: int, dtype: str | None) -> Driver:

@@ -23,7 +23,7 @@ from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.numerics.arrays import is_traced
-from jaxgmm.numerics.programs import program
+from jaxgmm.numerics.programs import Program
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
 _FULL = STRUCTURES["full"]
@@ -142,7 +142,9 @@ def _with_symmetry(plain: FunctionCoordinates) -> FunctionCoordinates:
     best = plain
     for plan in _plans(plain):
         candidate = replace(plain, per_component=plan)
-        values, densities = jax.device_get(program(_probe, candidate, brief=True)(position, orders))
+        values, densities = jax.device_get(
+            Program(_probe, (candidate,), brief=True)(position, orders)
+        )
         _check_values(*(part[0] for part in values))
         follows = [np.allclose(part, part[0][orders], rtol=1e-9, atol=0) for part in values]
         if all(follows) and np.ptp(densities) < 1e-8:
@@ -233,7 +235,7 @@ def nearest_positions(
     """For each chain, the position whose mixture is closest to its start."""
     origin = coordinates.origin(starts, problem)
     sizes = np.cumsum([value.size for value in origin])
-    mismatch = program(_mismatch, coordinates, brief=True)
+    mismatch = Program(_mismatch, (coordinates,), brief=True)
 
     def unflatten(flat: NDArray) -> list[NDArray]:
         parts = np.split(flat.reshape(-1, sizes[-1]), sizes[:-1], axis=1)

@@ -12,12 +12,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import NO_DATA, Spread, pad_blocks
+from jaxgmm.model.data import Spread, pad_blocks
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile, cpu_count
 from jaxgmm.numerics.arrays import ceil_div
-from jaxgmm.numerics.programs import Program, device_memory_errors, program
+from jaxgmm.numerics.programs import Program, device_memory_errors
 from jaxgmm.shapes import PyTree
 
 CHAINS, ROWS = "chains", "rows"
@@ -55,7 +55,7 @@ class Placement:
 
     @property
     def local_devices(self) -> tuple[jax.Device, ...]:
-        return tuple(d for d in self.devices if d.process_index == jax.process_index())
+        return tuple(filter(is_local, self.devices))
 
     def groups(self, n_chains: int) -> list[np.ndarray]:
         """Chain numbers of each group. The last chain is repeated to fill the last group."""
@@ -95,8 +95,8 @@ class Placement:
         `outputs` maps the chains' axis name to the result's sharding; by default chains lead.
         """
         if self.axis is None:
-            return program(function, *static, threaded=self.n_workers > 1, brief=brief)
-        return program(_sharded, self.mesh, function, static, outputs, brief=brief)
+            return Program(function, static, threaded=self.n_workers > 1, brief=brief)
+        return Program(_sharded, (self.mesh, function, static, outputs), brief=brief)
 
     def _load_spread(self, problem: Problem, table: Table) -> Problem:
         """Each process gives its own rows; all devices get equally many blocks."""
@@ -114,11 +114,8 @@ class Placement:
         blocks = pad_blocks(
             data.blocks, each * n_local, each * self.devices.index(self.local_devices[0])
         )
-        totals = data._replace(
-            blocks=NO_DATA.blocks,
-            total_weight=weight,
-            rows_per_weight=n_rows / weight,
-            log_volume=log_volume,
+        totals = data.without_rows()._replace(
+            total_weight=weight, rows_per_weight=n_rows / weight, log_volume=log_volume
         )
         problem = self.put(problem._replace(data=totals))
         return problem._replace(
@@ -127,6 +124,10 @@ class Placement:
 
     def gather(self, array: np.ndarray) -> np.ndarray:
         return gather_from_hosts(array) if spans_hosts(self.devices) else array[None]
+
+
+def is_local(device: jax.Device) -> bool:
+    return device.process_index == jax.process_index()
 
 
 def spans_hosts(devices: Sequence[jax.Device] | None) -> bool:

@@ -1,18 +1,18 @@
 """Proposals that move whole components, which EM's own steps cannot."""
 
-import jax
 import numpy as np
 from scipy.special import entr
 
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import DEAD, Parameters
+from jaxgmm.numerics.arrays import stack
 from jaxgmm.shapes import Int, NDArray
 
 
 def merges(structure: Structure, parameters: Parameters, count: int) -> Parameters:
     """The most promising mixtures with one living component fewer."""
     pairs = _ranked_pairs(structure, parameters)[:count]
-    return _stack([_merged(parameters, *pair) for pair in pairs])
+    return stack([_merged(parameters, *pair) for pair in pairs])
 
 
 def split_and_merge(
@@ -41,7 +41,7 @@ def split_and_merge(
         log_weights[[wide, freed]] = log_weights[wide] - np.log(2)
         whitener[freed % len(whitener)] = whitener[wide % len(whitener)]
         proposals.append(proposal)
-    return _stack(proposals)
+    return stack(proposals)
 
 
 def _ranked_pairs(structure: Structure, parameters: Parameters) -> Int[NDArray, "pairs 2"]:
@@ -67,7 +67,3 @@ def _merged(parameters: Parameters, keep: int, freed: int) -> Parameters:
     means[keep] = np.exp(log_weights[[keep, freed]] - total) @ means[[keep, freed]]
     log_weights[keep], log_weights[freed] = total, DEAD
     return merged
-
-
-def _stack(proposals: list[Parameters]) -> Parameters:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *proposals)

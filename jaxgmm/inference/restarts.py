@@ -6,18 +6,21 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.inference.driver import Driver
-from jaxgmm.inference.em import EMState
-from jaxgmm.inference.em_runs import Found, draw_seeds, run_em
+from jaxgmm.inference.em import EMState, Status
+from jaxgmm.inference.em_runs import Found, advance_em, draw_seeds, run_em, start_em
 from jaxgmm.inference.search import Search
 from jaxgmm.inference.seeding import N_STYLES, SEEDINGS
 from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.numerics.arrays import concatenate, stack, take
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
 MOST_RESTARTS = 128
-_FINALISTS = 4
+_FINALISTS, _SURVIVORS = 4, 2
+_HEAT_NANOSECONDS, _SHORTEST_HEAT = 5e7, 20
+_SAME_GAIN = 1e-5
+"""For each row, between runs that have reached one optimum."""
 
 
 class Optimum(NamedTuple):
@@ -33,11 +36,16 @@ def list_optima(
     votes: Int[NDArray, " C"] | None = None,
 ) -> list[Optimum]:
     """The distinct sound optima among some runs, best first."""
-    leaders, votes = Found.of(states).distinct(1e-5 * total_weight, votes)
+    leaders, votes = Found.of(states).distinct(_SAME_GAIN * total_weight, votes)
     return [
         Optimum(take(states, i), histories[i][: states.n_iter[i] + 1].copy(), int(count))
         for i, count in zip(leaders, votes, strict=True)
     ]
+
+
+def _columns(optima: list[Optimum]) -> tuple[EMState, tuple[NDArray, ...], Int[NDArray, " C"]]:
+    states, histories, votes = zip(*optima, strict=True)
+    return stack(states), histories, np.array(votes)
 
 
 @dataclass(frozen=True)
@@ -65,11 +73,9 @@ class Restarts:
         if search.is_whole:
             driver = self._driver(len(styles))
             optima = self._climb(driver, draw_seeds(driver, seed_key, styles, self.task.n_alive))
-            return (
-                self._improve(search, driver, optima, improve_key)
-                if improves and optima
-                else optima
-            )
+            if improves and optima:
+                return self._improve(search, driver, optima, improve_key)
+            return optima
         found = search.from_seeds(seed_key, styles)
         if self.tol == 0:  # a set number of steps, from every start
             return self._climb(self._driver(len(styles)), search.to_target(found.parameters))
@@ -82,45 +88,56 @@ class Restarts:
     def _improve(
         self, search: Search, driver: Driver, optima: list[Optimum], key: random.Key
     ) -> list[Optimum]:
-        states = concatenate([take(optimum.state, None) for optimum in optima])
-        votes = np.array([optimum.n_restarts for optimum in optima])
+        states, _, votes = _columns(optima)
         if search.agree(np.repeat(states.objective, votes)):
             return optima
         # Scored afresh, as the search's own prior puts its scores on another scale.
-        met, _ = search.improve(
-            search.climb(take(states.parameters, slice(driver.placement.group_size))),
-            key,
-            force=True,
-        )
+        found = search.climb(take(states.parameters, slice(driver.placement.group_size)))
+        met, _ = search.improve(found, key, force=True)
         leaders, _ = met.distinct(search.resolution, most=_FINALISTS)
-        more = (
-            self._climb(driver, take(met.parameters, leaders), np.zeros(len(leaders), int))
-            if len(leaders)
-            else []
-        )
-        optima = optima + more
-        states = concatenate([take(optimum.state, None) for optimum in optima])
-        histories, votes = [o.history for o in optima], np.array([o.n_restarts for o in optima])
+        if not len(leaders):
+            return optima
+        more = self._climb(driver, take(met.parameters, leaders), np.zeros(len(leaders), int))
+        states, histories, votes = _columns(optima + more)
         return list_optima(states, histories, self.task.total_weight, votes)
 
     def _finish(self, search: Search, found: Found, votes: Int[NDArray, " C"]) -> list[Optimum]:
         """Continue the best distinct results on all rows; if those all collapse, the next best."""
         leaders, votes = found.distinct(search.resolution, votes)
-        n_close = np.clip(
-            (found.scores[leaders] >= found.scores.max() - search.margin).sum(), 1, _FINALISTS
-        )
-        driver = self._driver(self.width or int(n_close))
+        is_close = found.scores[leaders] >= found.scores.max() - search.margin
+        n_close = int(np.clip(is_close.sum(), 1, _FINALISTS))
+        driver = self._driver(self.width or min(n_close, _SURVIVORS))
         for first in range(0, min(len(leaders), 4 * _FINALISTS), n_close):
             batch = slice(first, first + n_close)
             starts = search.to_target(take(found.parameters, leaders[batch]))
-            if optima := self._climb(driver, starts, votes[batch]):
+            if optima := self._race(driver, starts, votes[batch]):
                 return optima
         return []
+
+    def _race(self, driver: Driver, starts: Parameters, votes: Int[NDArray, " C"]) -> list[Optimum]:
+        """Where steps are costly, only the leaders of a first heat run to the end."""
+        n_steps = max(int(_HEAT_NANOSECONDS / self.task.step_cost), _SHORTEST_HEAT)
+        if len(votes) <= _SURVIVORS or n_steps > self.max_iter:
+            return self._climb(driver, starts, votes)
+        checkpoint = start_em(driver, starts, self.max_iter, self.tol)
+        checkpoint, heat, _ = advance_em(driver, checkpoint, n_steps, self.progress)
+        leaders, votes = Found.of(checkpoint.states).distinct(
+            _SAME_GAIN * self.task.total_weight, votes
+        )
+        is_running = checkpoint.states.status[leaders] == Status.RUNNING
+        stays = ~is_running | (is_running.cumsum() <= _SURVIVORS)
+        if not stays.any():
+            return []
+        checkpoint, rest, _ = advance_em(
+            driver, checkpoint.of_chains(leaders[stays]), self.max_iter + 1 - n_steps, self.progress
+        )
+        histories = np.hstack([heat[leaders[stays]], rest])
+        return list_optima(checkpoint.states, histories, self.task.total_weight, votes[stays])
 
     def _driver(self, n_runs: int) -> Driver:
         # Among many restarts some collapse, which float32 cannot tell from its own rounding; nor
         # can it resolve a very fine tolerance.
-        exacting = self.tol > 0 and (n_runs * self.task.n_rows < 2**17 or self.tol < 1e-9)
+        exacting = self.tol > 0 and (self.task.is_small(n_runs, 2**17) or self.tol < 1e-9)
         return self.task.driver(n_runs, "float64" if exacting else None)
 
     def _climb(

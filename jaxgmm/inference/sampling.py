@@ -2,22 +2,26 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgmm.inference.driver import Checkpoint, Driver, Schedule
-from jaxgmm.inference.em import EM, EMState
+from jaxgmm.inference.em import EMState
 from jaxgmm.inference.em_runs import map_problem, run_em
+from jaxgmm.inference.momentum import MomentumEM
+from jaxgmm.inference.pruning import Polisher
 from jaxgmm.inference.sampler import Draw, Sampler
+from jaxgmm.inference.search import LONG_RUN, Search
 from jaxgmm.inference.starts import MOST_MODES, Ancestry, Starts, find_starts
 from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.problem import Modes
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.numerics.arrays import concatenate, repeat
 
 _ADVICE = "Lower n_chains or n_draws; thin keeps fewer draws of a long run."
 
@@ -78,11 +82,11 @@ class Job:
         if start is None:
             with ThreadPoolExecutor(1) as background:
                 # Compiling is the larger part of a small run, and need not wait for the starts.
-                background.submit(driver.compile)
+                background.submit(self._with_modes(driver, None).compile)
                 starts = self._find_starts(start_key)
+            driver = self._with_modes(driver, starts.modes)
         else:
-            starts = Starts(take(take(start, None), np.zeros(self.n_chains, int)))
-        driver = _with_modes(driver, starts.modes)
+            starts = Starts(repeat(start, self.n_chains))
         checkpoint = driver.start(random.subkeys(chain_key, self.n_chains), starts.parameters)
         outcome = driver.run(checkpoint, Schedule(n_warmup, n_draws, self.thin), progress)
         return Trace(outcome.records, outcome.checkpoint, starts.ancestry, starts.modes)
@@ -97,7 +101,9 @@ class Job:
         self.require_possible(
             int(trace.checkpoint.step), trace.draws.log_likelihood.shape[1] + n_draws, 2
         )
-        driver = _with_modes(self.task.driver(self.n_chains), trace.modes)
+        driver = self.task.driver(self.n_chains)
+        if trace.ancestry is not None:
+            driver = self._with_modes(driver, trace.modes)
         outcome = driver.run(trace.checkpoint, Schedule(0, n_draws, self.thin), progress)
         return trace._replace(
             draws=concatenate([trace.draws, outcome.records], axis=1), checkpoint=outcome.checkpoint
@@ -106,24 +112,29 @@ class Job:
     def _find_starts(self, key: random.Key) -> Starts:
         task, (pool_key, search_key) = self.task, random.subkeys(key, 2)
         search = task.search(pool_key)
-
-        def polish(candidates: Parameters) -> EMState:
-            if search.is_whole:
-                return search.states(candidates, tol=1e-7)
-            em = EM(task.kernel.n_components, covariance_type=task.kernel.covariance_type)
-            on_all_rows = replace(task, kernel=em, problem=map_problem(task.problem), dtype=None)
-            driver = on_all_rows.driver(min(len(candidates.means), MOST_MODES // 2))
-            n_steps = int(
-                np.clip(2e9 / em.step_cost(task.n_rows, task.rows.values.shape[1]), 5, 100)
-            )
-            return run_em(driver, candidates, n_steps, 0.02 / task.total_weight).checkpoint.states
-
-        starts = find_starts(search, task.problem, search_key, self.n_chains, polish)
-        starts = starts._replace(
-            parameters=self.kernel.arrange_starts(starts.parameters, task.overview)
+        starts = find_starts(
+            search, task.problem, search_key, self.n_chains, self._polisher(search)
         )
-        return starts if self.kernel.can_jump else starts._replace(modes=None)
+        parameters = self.kernel.arrange_starts(starts.parameters, task.overview)
+        return Starts(parameters, starts.ancestry, starts.modes if self.kernel.can_jump else None)
 
+    def _polisher(self, search: Search) -> Polisher:
+        task = self.task
+        em = MomentumEM(task.kernel.n_components, covariance_type=task.kernel.covariance_type)
+        on_all_rows = replace(task, kernel=em, problem=map_problem(task.problem), dtype=None)
+        driver = cache(partial(on_all_rows.driver, 2))  # most runs never need it
+        n_steps = int(np.clip(1e9 / on_all_rows.step_cost, 12, 50))
 
-def _with_modes(driver: Driver, modes: Modes | None) -> Driver:
-    return replace(driver, problem=driver.problem._replace(modes=driver.placement.put(modes)))
+        def run(starts: Parameters) -> EMState:
+            if search.is_whole:
+                return search.states(starts, LONG_RUN)
+            return run_em(driver(), starts, n_steps, 0.02 / task.total_weight).checkpoint.states
+
+        return Polisher(run, em.structure, task.total_weight)
+
+    def _with_modes(self, driver: Driver, modes: Modes | None) -> Driver:
+        """The sweep has the same shape whatever the search finds, so it compiles only once."""
+        if modes is None and self.kernel.can_jump and self.kernel.n_components > 1:
+            blank = self.kernel.empty_parameters(self.task.problem)
+            modes = repeat(Modes(blank, np.nan), MOST_MODES)
+        return replace(driver, problem=driver.problem._replace(modes=driver.placement.put(modes)))

@@ -1,7 +1,7 @@
 """Find optima at a cost that does not grow with N: short EM runs on a sample of the rows."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,11 +11,12 @@ from jaxgmm.inference.driver import Driver
 from jaxgmm.inference.em import EM, EMState
 from jaxgmm.inference.em_runs import Found, draw_seeds, map_problem, run_em
 from jaxgmm.inference.kernel import Kernel
-from jaxgmm.inference.placement import gather_from_hosts, place, spans_hosts
+from jaxgmm.inference.momentum import MomentumEM
+from jaxgmm.inference.placement import gather_from_hosts, is_local, place, spans_hosts
 from jaxgmm.inference.pool import pool_size, sample_rows
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import LADDERS
+from jaxgmm.model.precision import LADDERS, SHORT_LADDER
 from jaxgmm.model.prior import Prior, standard_prior
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
@@ -23,21 +24,28 @@ from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
 from jaxgmm.shapes import Float, Int, NDArray
 
+
+class Stopping(NamedTuple):
+    max_iter: int
+    tol: float
+
+
 MODE_MARGIN = 15
 """An optimum more than this far below the best holds no posterior mass to speak of."""
 
-_STEPS = 50
-_TOL = 1e-5
-_BUDGET_NANOSECONDS = 2e9
+SHORT_RUN = Stopping(30, 1e-5)
+LONG_RUN = Stopping(150, 1e-7)
+
+_BUDGET_NANOSECONDS = 1.2e9
 _LINEAGES = 3
 _PATIENCE = 2
 
 
 def _affordable(kernel: Kernel, n_rows: int, n_columns: int) -> int:
-    return int(_BUDGET_NANOSECONDS / (_STEPS * kernel.step_cost(n_rows, n_columns)))
+    return int(_BUDGET_NANOSECONDS / (SHORT_RUN.max_iter * kernel.step_cost(n_rows, n_columns)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Search:
     """MAP runs, under the problem's prior or else the default one, which keeps them sound."""
 
@@ -49,6 +57,7 @@ class Search:
     target: Structure
     devices: tuple[jax.Device, ...] | None
     n_alive: int
+    _first_driver: Driver | None = field(default=None, init=False)
 
     @classmethod
     def create(
@@ -60,7 +69,7 @@ class Search:
         devices: tuple[jax.Device, ...] | None,
         n_alive: int,
     ) -> "Search":
-        em = EM(kernel.n_components, covariance_type=kernel.covariance_type)
+        em = MomentumEM(kernel.n_components, covariance_type=kernel.covariance_type)
         (n_rows, n_columns), prior = table.values.shape, problem.prior
         affordable = _affordable(em, min(n_rows, pool_size(em, n_columns)), n_columns)
         can_simplify = problem.fixed.whitener is None and problem.columns.variance.all()
@@ -72,15 +81,8 @@ class Search:
             )
         pool = sample_rows(table, pool_size(em, n_columns), problem.columns.units, key)
         is_whole = pool is table and not spans_hosts(devices) and em.structure == kernel.structure
-        return cls(
-            em,
-            map_problem(problem._replace(prior=prior)),
-            pool,
-            is_whole,
-            kernel.structure,
-            devices,
-            n_alive,
-        )
+        problem = map_problem(problem._replace(prior=prior))
+        return cls(em, problem, pool, is_whole, kernel.structure, devices, n_alive)
 
     @property
     def affordable(self) -> int:
@@ -118,11 +120,8 @@ class Search:
         """
         leaders = np.argsort(-found.scores)[:_LINEAGES]
         n_alive = found.parameters.alive[leaders[0]].sum()
-        if (
-            (self.agree(found.scores) and not force)
-            or n_alive < 3
-            or self.problem.fixed.means is not None
-        ):
+        can_rearrange = n_alive >= 3 and self.problem.fixed.means is None
+        if not can_rearrange or (self.agree(found.scores) and not force):
             return take(found, leaders[:1]), np.empty(0)
         rng, met = np.random.default_rng(key), []
         ends: list[float] = []
@@ -131,43 +130,20 @@ class Search:
             current, stalled = take(found, leader), 0
             for _ in range(int(np.clip(3 * self.affordable / n_proposals, 2, 30))):
                 # A lineage that has joined an earlier one would only repeat its work.
-                if stalled == _PATIENCE or any(
-                    abs(current.scores - end) < self.resolution for end in ends
-                ):
+                has_joined = any(abs(current.scores - end) < self.resolution for end in ends)
+                if has_joined or stalled == _PATIENCE:
                     break
                 proposals = rearrange.split_and_merge(
                     self.em.structure, current.parameters, n_proposals, rng
                 )
                 tried = self.climb(self._with_fixed(proposals))
                 met.append(take(tried, tried.scores > current.scores - self.margin))
-                stalled = (
-                    0 if tried.scores.max() > current.scores + self.resolution else stalled + 1
-                )
-                if tried.scores.max() > current.scores:
+                gain = tried.scores.max() - current.scores
+                stalled = 0 if gain > self.resolution else stalled + 1
+                if gain > 0:
                     current = take(tried, tried.scores.argmax())
             ends.append(current.scores)
         return concatenate([take(found, leaders[:1]), *met]), np.array(ends)
-
-    def prune(self, best: Parameters, log_concentration: float) -> Found:
-        """Merge components one by one, scoring each count by a Laplace approximation."""
-        n_columns = self.pool.values.shape[1]
-        sizes = [
-            EM(k, covariance_type=self.em.covariance_type).n_parameters(n_columns) for k in (1, 2)
-        ]
-        price = (sizes[1] - sizes[0]) / 2 * np.log(self.pool.total_weight) - log_concentration
-        levels, proposals = [], take(best, None)
-        while True:
-            states = self.states(proposals)
-            sound = np.isfinite(Found.of(states).scores)
-            scores = np.where(
-                sound, states.log_likelihood, -np.inf
-            ) - price * states.parameters.alive.sum(1)
-            levels.append(take(Found(states.parameters, scores), [scores.argmax()]))
-            current = take(levels[-1].parameters, 0)
-            recent = max(level.scores[0] for level in levels[-3:])
-            if current.alive.sum() == 1 or recent < max(level.scores[0] for level in levels):
-                return concatenate(levels)
-            proposals = rearrange.merges(self.em.structure, current, 4)
 
     def to_target(self, parameters: Parameters) -> Parameters:
         """Undo the use of diagonal covariances for a search that was too costly otherwise."""
@@ -175,39 +151,26 @@ class Search:
             return parameters
         weights = np.exp(parameters.log_weights).T[..., None] + 1e-300
         variances = np.swapaxes(parameters.whitener, 0, 1) ** -2
-        pooled = self.target.pool_components(weights * variances) / self.target.pool_components(
-            weights
-        )
-        return parameters._replace(
-            whitener=self.target.from_diagonal(np.swapaxes(pooled, 0, 1) ** -0.5)
-        )
+        pool = self.target.pool_components
+        pooled = np.swapaxes(pool(weights * variances) / pool(weights), 0, 1)
+        return parameters._replace(whitener=self.target.from_diagonal(pooled**-0.5))
 
     def _with_fixed(self, parameters: Parameters) -> Parameters:
         held = parameters.replace_fixed(self.problem.fixed)
         return jax.tree.map(lambda a, like: np.broadcast_to(a, like.shape), held, parameters)
 
-    def states(self, starts: Parameters, tol: float = _TOL) -> EMState:
-        n_steps = _STEPS if tol == _TOL else 10 * _STEPS
-        states = run_em(self._driver(len(starts.means)), starts, n_steps, tol).checkpoint.states
+    def states(self, starts: Parameters, stopping: Stopping = SHORT_RUN) -> EMState:
+        states = run_em(self._driver(len(starts.means)), starts, *stopping).checkpoint.states
         # Hosts must take the same decisions, even if their hardware rounds differently.
         return take(gather_from_hosts(states), 0) if spans_hosts(self.devices) else states
 
-    @cached_property
-    def _drivers(self) -> list[Driver]:
-        return []
-
     def _driver(self, count: int) -> Driver:
         """Sized by the first batch of runs. Later batches reuse its compiled loop."""
-        if not self._drivers:
-            devices = self.devices and tuple(
-                d for d in self.devices if d.process_index == jax.process_index()
-            )
-            placement = place(self.em, self.pool.values.shape, count, devices)
+        if self._first_driver is None:
+            own = self.devices and tuple(filter(is_local, self.devices))
+            placement = place(self.em, self.pool.values.shape, count, own)
             # Only a costly search gains more from float32 than a second compilation would lose.
-            ladder = LADDERS[
-                None if self.affordable < 2 * count and self.affordable < 100 else "float64"
-            ]
-            self._drivers.append(
-                Driver(self.em, placement.load(self.problem, self.pool), placement, ladder)
-            )
-        return self._drivers[0]
+            ladder = LADDERS[None] if self.affordable < min(2 * count, 100) else SHORT_LADDER
+            problem = placement.load(self.problem, self.pool)
+            self._first_driver = Driver(self.em, problem, placement, ladder)
+        return self._first_driver

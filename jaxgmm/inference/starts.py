@@ -1,22 +1,23 @@
 """Where chains start, and which modes they may jump between."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxgmm.inference import pruning
 from jaxgmm.inference.em import EMState
 from jaxgmm.inference.em_runs import Found
+from jaxgmm.inference.pruning import Polisher
 from jaxgmm.inference.search import MODE_MARGIN, Search
 from jaxgmm.inference.seeding import N_STYLES
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.problem import Modes, Problem
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
-from jaxgmm.shapes import Int, NDArray
+from jaxgmm.shapes import Float, Int, NDArray
 
 MOST_MODES = 8
-_SPARSE_CONCENTRATION = 0.5
+_SAME_OPTIMUM = 0.5
 
 
 class Ancestry(NamedTuple):
@@ -38,71 +39,64 @@ class Starts(NamedTuple):
 
 
 def find_starts(
-    search: Search,
-    problem: Problem,
-    key: random.Key,
-    n_chains: int,
-    polish: Callable[[Parameters], EMState],
+    search: Search, problem: Problem, key: random.Key, n_chains: int, polisher: Polisher
 ) -> Starts:
-    """Give each chain the best of its own searches, unless that is far below the best of all.
-
-    `polish` runs EM on all rows, which tells close optima apart.
-    """
+    """Give each chain the best of its own searches, unless that is far below the best of all."""
     seed_key, improve_key = random.subkeys(key, 2)
     tries = int(np.clip(search.affordable // n_chains, 2, max(8, 32 // n_chains)))
     found = search.from_seeds(seed_key, np.tile(np.arange(tries) % N_STYLES, n_chains))
-    own = take(found, np.arange(n_chains) * tries + found.scores.reshape(n_chains, -1).argmax(1))
+    own, own_scores = found.best_of_each(n_chains)
+    own = search.to_target(own)
     if not np.isfinite(found.scores).any():  # the sampler's own steps will name the trouble
-        return Starts(search.to_target(own.parameters))
-    assert problem.prior is not None
-    concentration = problem.prior.initial.concentration.max()
-    is_sparse = (
-        concentration < _SPARSE_CONCENTRATION or problem.prior.concentration_rate is not None
-    )
-    if is_sparse and problem.kinds is None and problem.fixed.log_weights is None:
-        # Gibbs steps would take of the order of N sweeps to empty a redundant component.
-        leaders = np.argsort(-own.scores)[: np.clip(search.affordable // 100, 2, 4)]
-        paths = [search.prune(take(own.parameters, i), np.log(concentration)) for i in leaders]
-        ends, met = np.array([path.scores.max() for path in paths]), concatenate(paths)
-        own = take(
-            concatenate([take(p, [p.scores.argmax()]) for p in paths]),
-            np.arange(n_chains) % len(paths),
-        )
-        n_searches, n_shared = len(paths), n_chains - len(paths)
-    else:
-        met, ends = search.improve(found, improve_key)
-        met, n_searches, n_shared = concatenate([found, met]), len(found.scores), 0
-        ends = np.r_[ends, np.sort(found.scores)[: len(found.scores) - len(ends)]]
+        return Starts(own)
+    if pruning.is_sparse(problem):
+        n_paths = np.clip(search.affordable // 100, 2, 4) if search.is_whole else 2
+        return _pruned(take(own, np.argsort(-own_scores)[:n_paths]), n_chains, problem, polisher)
+    met, ends = search.improve(found, improve_key)
+    met = concatenate([found, met])
+    ends = np.r_[ends, np.sort(found.scores)[: len(found.scores) - len(ends)]]
     floor = met.scores.max() - search.margin
-    leaders, _ = met.distinct(search.resolution, most=MOST_MODES)
-    best = search.to_target(take(met.parameters, leaders[met.scores[leaders] >= floor]))
-    parameters, modes, keeps = search.to_target(own.parameters), None, own.scores >= floor
+    best = search.to_target(take(met.parameters, _leaders(met, search.resolution, search.margin)))
+    modes, keeps = None, own_scores >= floor
     if len(best.means) > 1:
-        best, modes = _close_modes(best, polish)
-        if not search.is_whole:  # only the polished optima are known to be good on all rows
-            keeps &= False
-    fallback = len(own.scores) + np.arange(n_chains) % len(best.means)
-    chosen = take(concatenate([parameters, best]), np.where(keeps, np.arange(n_chains), fallback))
-    outline = np.sort(chosen.means[..., 0] * np.exp(chosen.log_weights)).round(2)
-    order = np.lexsort(outline.T)
-    n_moved = max(int((own.scores < floor).sum()), n_shared)
-    return Starts(chosen, Ancestry(n_searches, int((ends >= floor).sum()), n_moved, order), modes)
+        states = polisher.run(best)
+        if len(leaders := _leaders(Found.of(states))):
+            best, modes = take(states.parameters, leaders), _modes(states, leaders)
+        keeps &= search.is_whole  # otherwise only the polished optima are known to be good
+    fallback = n_chains + np.arange(n_chains) % len(best.means)
+    chosen = take(concatenate([own, best]), np.where(keeps, np.arange(n_chains), fallback))
+    return Starts(chosen, _ancestry(chosen, ends, floor, int((own_scores < floor).sum())), modes)
 
 
-def _close_modes(
-    candidates: Parameters, polish: Callable[[Parameters], EMState]
-) -> tuple[Parameters, Modes | None]:
-    states = polish(candidates)
-    found = Found.of(states)
-    leaders, _ = found.distinct(0.5)
-    if not len(leaders):
-        return candidates, None
-    # Optima with different numbers of components are not comparable by height.
-    sizes = states.parameters.alive[leaders].sum(1)
-    tops = np.array([found.scores[leaders[sizes == size]].max() for size in sizes])
-    leaders = leaders[found.scores[leaders] >= tops - MODE_MARGIN]
-    best = take(states.parameters, leaders)
+def _pruned(starts: Parameters, n_chains: int, problem: Problem, polisher: Polisher) -> Starts:
+    """Share the chains among the paths of merges that end near the best."""
+    price = pruning.component_price(polisher, problem)
+    paths = [pruning.prune(take(starts, i), polisher, price) for i in range(len(starts.means))]
+    levels = [Found(path.parameters, pruning.priced(path, price)) for path in paths]
+    ends = concatenate([path.best_of_each(1) for path in levels])
+    floor = ends.scores.max() - MODE_MARGIN
+    good = np.flatnonzero(ends.scores >= floor)
+    chosen = take(ends.parameters, np.resize(good, n_chains))
+    ancestry = _ancestry(chosen, ends.scores, floor, n_chains - len(good))
+    return Starts(chosen, ancestry, _modes(concatenate(paths), _leaders(concatenate(levels))))
+
+
+def _leaders(
+    found: Found, resolution: float = _SAME_OPTIMUM, margin: float = MODE_MARGIN
+) -> Int[NDArray, " modes"]:
+    leaders, _ = found.distinct(resolution, most=MOST_MODES)
+    return leaders[found.scores[leaders] >= found.scores.max() - margin]
+
+
+def _modes(states: EMState, leaders: Int[NDArray, " modes"]) -> Modes | None:
+    if len(leaders) < 2:
+        return None
     # Always the same number of slots, so that the sweep's compiled shape is the same.
-    slots = np.resize(leaders, MOST_MODES)
-    modes = Modes(take(states.parameters, slots), states.log_likelihood[slots])
-    return best, modes if len(leaders) > 1 else None
+    return take(Modes(states.parameters, states.log_likelihood), np.resize(leaders, MOST_MODES))
+
+
+def _ancestry(
+    chosen: Parameters, ends: Float[NDArray, " searches"], floor: float, n_moved: int
+) -> Ancestry:
+    outline = np.sort(chosen.means[..., 0] * np.exp(chosen.log_weights)).round(2)
+    return Ancestry(len(ends), int((ends >= floor).sum()), n_moved, np.lexsort(outline.T))

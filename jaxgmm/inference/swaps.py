@@ -12,7 +12,7 @@ from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import stored, take
 from jaxgmm.shapes import Array, Float, Int
 
 
@@ -21,7 +21,7 @@ def random_swap(
 ) -> tuple[Int[Array, "2 K"], Float[Array, ""]]:
     """The identity and one transposition, and the log uniform that decides between them."""
     size = len(kinds)
-    uniforms = random.uniform(key, (3,), random.Stream.SWAP)
+    uniforms = stored(random.uniform(key, (3,), random.Stream.SWAP))
     first = (uniforms[0] * size).astype(jnp.int32)
     second = (first + 1 + (uniforms[1] * (size - 1)).astype(jnp.int32)) % size
     same = jnp.arange(size, dtype=jnp.int32)

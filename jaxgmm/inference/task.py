@@ -12,7 +12,7 @@ from jaxgmm.inference.pool import pool_size, sample_rows
 from jaxgmm.inference.search import Search
 from jaxgmm.model.columns import Moments, column_moments, describe_columns
 from jaxgmm.model.covariance import STRUCTURES
-from jaxgmm.model.precision import ladder_for
+from jaxgmm.model.precision import LADDERS
 from jaxgmm.model.prior import NO_CONCENTRATION
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
@@ -66,6 +66,15 @@ class Task:
     def n_alive(self) -> int:
         return self.kernel.n_components - self.n_dead
 
+    @property
+    def step_cost(self) -> float:
+        """Rough nanoseconds for one step of one run on all rows."""
+        return self.kernel.step_cost(self.n_rows, self.rows.values.shape[1])
+
+    def is_small(self, n_runs: int, most_rows: int) -> bool:
+        """Whether a step of all runs takes so few rows, and those are not very costly ones."""
+        return n_runs * max(self.n_rows, self.step_cost / 100) < most_rows
+
     def with_alive(self, count: int) -> "Task":
         """The model with `count` components, in this one's shapes, so nothing new compiles."""
         kernel, n_dead = self.kernel, self.kernel.n_components - count
@@ -86,7 +95,9 @@ class Task:
 
     def driver(self, n_runs: int, dtype: str | None = None) -> Driver:
         placement = place(self.kernel, self.rows.values.shape, n_runs, self.devices)
-        ladder = ladder_for(self.dtype or dtype or self.kernel.default_dtype, n_runs * self.n_rows)
+        dtype = self.dtype or dtype or self.kernel.default_dtype
+        is_small = dtype is None and self.is_small(n_runs, 2**14)
+        ladder = self.kernel.small_run_ladder if is_small else LADDERS[dtype]
         return Driver(self.kernel, placement.load(self.problem, self.rows), placement, ladder)
 
     def search(self, key: random.Key) -> Search:

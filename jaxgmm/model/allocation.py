@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgmm.model import gaps
@@ -12,6 +13,7 @@ from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Block
 from jaxgmm.model.gaps import Regressions
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.shapes import Array, Float, Int
 
 
@@ -40,9 +42,9 @@ class Scored(NamedTuple):
     regressions: Regressions | None
 
 
-def normalise(log_joint: Float[Array, "K B"]) -> Scores:
+def normalise(log_joint: Float[Array, "K B"], dtype: np.dtype | None = None) -> Scores:
     peak = log_joint.max(0)
-    odds = jnp.exp(log_joint - peak)
+    odds = jnp.exp(jnp.asarray(log_joint - peak, dtype))
     # Added in the order of `draw_labels`, so that rounding leaves no gap at the top of the CDF.
     return Scores(odds, reduce(jnp.add, odds), peak)
 
@@ -54,9 +56,8 @@ def draw_labels(scores: Scores, uniforms: Float[Array, " B"]) -> Float[Array, " 
     for odds in scores.odds[:-1]:
         running = running + odds
         labels = labels + (running <= threshold)
-    # This divides by 1. XLA never repeats a division, so it stores the labels; otherwise it would
-    # draw them afresh for each component of a one-hot matrix, at three times the pass's cost.
-    return labels / jnp.minimum(scores.total, 1)
+    # Drawing them afresh for each component of a one-hot matrix would triple the pass's cost.
+    return stored(labels)
 
 
 def _one_hot(labels: Float[Array, " B"], scores: Scores) -> Float[Array, "K B"]:
@@ -69,7 +70,8 @@ class Expected:
 
     def shares(self, scored: Scored) -> Float[Array, "K B"]:
         shares, weights = scored.scores.probabilities, scored.block.weights
-        return shares if weights is None else shares * weights.astype(shares.dtype)
+        dtype = scored.block.rows.dtype
+        return shares if weights is None else shares.astype(dtype) * weights.astype(dtype)
 
     def complete(self, structure: Structure, scored: Scored, shares: Array, sums: Array) -> Array:
         assert scored.regressions is not None
@@ -99,7 +101,7 @@ class Drawn(NamedTuple):
 
         remaining = lax.cumsum(odds.astype(counts.dtype), reverse=True)
         chances = jnp.where(odds > 0, jnp.minimum(odds / remaining, 1), 0)
-        return lax.scan(take_share, counts, (keys, chances))[1].astype(odds.dtype)
+        return lax.scan(take_share, counts, (keys, chances))[1]
 
     def fill(self, scored: Scored, shares: Array) -> Float[Array, "1+D B"]:
         def noise(column: Array) -> Array:

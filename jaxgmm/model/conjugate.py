@@ -145,31 +145,25 @@ def log_marginal(
     fixed: Parameters,
     statistics: Statistics,
 ) -> Float[Array, ""]:
-    """Log density of the rows and their labels, with the free parameters integrated out."""
+    """Log density of the rows and their labels, with the free parameters integrated out.
+
+    Terms that are the same for every labelling are left out.
+    """
     counts, n_columns = statistics.counts, prior.mean.shape[1]
     posterior = update(structure, prior, hyper, fixed, statistics)
     _, variance = prior_on_means(prior, hyper, fixed)
-    total = -n_columns / 2 * (jnp.log(1 + counts * variance) + counts * jnp.log(2 * jnp.pi)).sum()
+    total = -n_columns / 2 * jnp.log(1 + counts * variance).sum()
+    gamma_arguments = []
     if fixed.log_weights is None:
-        total += _log_beta(posterior.concentration) - _log_beta(hyper.concentration)
+        gamma_arguments.append(posterior.concentration)
     else:
         total += (counts * fixed.log_weights).sum()
-    if fixed.whitener is not None:
+    if fixed.whitener is None:
+        gamma_arguments.append(structure.bartlett_dofs(posterior.dof, n_columns).ravel() / 2)
+        roots = structure.diagonal(structure.whitener(posterior.scale))
+        total += (posterior.dof[:, None] * jnp.log(roots)).sum()
+    else:
         total += (counts * structure.log_determinant(fixed.whitener, n_columns)).sum()
-        return (
-            total
-            - (structure.precision(fixed.whitener) * (posterior.scale - hyper.scale)).sum() / 2
-        )
-
-    def log_wishart_volume(dof: Array, scale: Array) -> Array:
-        log_roots = jnp.log(2**0.5 * structure.diagonal(structure.whitener(scale)))
-        return (
-            gammaln(structure.bartlett_dofs(dof, n_columns) / 2) + dof[:, None] * log_roots
-        ).sum(1)
-
-    before = log_wishart_volume(prior.dof[None], hyper.scale[None])
-    return total + (log_wishart_volume(posterior.dof, posterior.scale) - before).sum()
-
-
-def _log_beta(concentration: Float[Array, " K"]) -> Float[Array, ""]:
-    return gammaln(concentration).sum() - gammaln(concentration.sum())
+        total -= (structure.precision(fixed.whitener) * (posterior.scale - hyper.scale)).sum() / 2
+    # In one call, as each takes long to compile.
+    return total + (gammaln(jnp.concatenate(gamma_arguments)).sum() if gamma_arguments else 0)

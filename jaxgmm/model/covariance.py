@@ -13,9 +13,13 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.model import products
+from jaxgmm.model.products import Products
 from jaxgmm.numerics import linalg
 from jaxgmm.numerics.arrays import namespace
 from jaxgmm.shapes import Array, Float, NDArray
+
+_NARROW = 8
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class Structure(ABC):
         """Multiply by the triangle that has this diagonal, and the entries of `below` under it."""
 
     @abstractmethod
-    def features(self, rows: Float[Array, "1+D B"]) -> Float[Array, "F B"]:
-        """The monomials of rows `[1, x]` in which a log density is linear. The first is 1."""
+    def products(self, n_components: int, n_columns: int) -> Products:
+        """The quickest way to multiply by a block's features, as measured on a CPU."""
 
     @abstractmethod
     def coefficients(self, means: Float[Array, "K D"], whitener: Array) -> Float[Array, "K F"]:
@@ -108,6 +112,10 @@ class Structure(ABC):
         """Add up what belongs to components that share a covariance."""
         return values
 
+    def apportion(self, scatter: Float[Array, "K ..."], counts: Float[Array, " K"]) -> Array:
+        """Share by count among components whose scatter is known only as a sum."""
+        return scatter
+
     def pool_columns(self, values: Float[Array, "... D"]) -> Array:
         """Add up what belongs to columns that share a variance."""
         return values
@@ -143,11 +151,10 @@ class Full(Structure):
         return n_components * n_columns * (n_columns + 1) // 2
 
     def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
-        left, right = np.triu_indices(n_columns + 1)
-        return left.astype(np.int32), right.astype(np.int32)
+        return products.triangle_pairs(n_columns + 1)
 
     def moments_times(self, sums: Array, slopes: Array) -> Array:
-        return linalg.matvec(_gather(sums, _triangle_positions(slopes.shape[1]), 1), slopes)
+        return linalg.matvec(products.from_triangle(sums), slopes)
 
     def stretch(self, whitener: Array, diagonal: Array, below: Array) -> Array:
         is_below = np.tri(diagonal.shape[-1], k=-1, dtype=bool)
@@ -155,21 +162,21 @@ class Full(Structure):
             jnp.where(is_below, below, self.from_diagonal(diagonal)), whitener
         )
 
-    def features(self, rows: Array) -> Array:
-        i, j = self.pairs(len(rows) - 1)
-        return _gather(rows, i, 0) * _gather(rows, j, 0)
+    def products(self, n_components: int, n_columns: int) -> Products:
+        widest = _NARROW if n_components == 1 else 16 * (n_components + 2)
+        return products.ALL_PAIRS if n_columns <= widest else products.FORMS
 
     def coefficients(self, means: Array, whitener: Array) -> Array:
         n_components, n_columns = means.shape
         whitener = jnp.broadcast_to(whitener, (n_components, n_columns, n_columns))
         affine = jnp.concatenate([-self.whiten(whitener, means)[..., None], whitener], axis=-1)
         i, j = self.pairs(n_columns)
-        form = self.precision(affine).reshape(n_components, -1)
-        return _gather(form, i * (n_columns + 1) + j, 1) * np.where(i == j, 1, 2).astype(form.dtype)
+        form = products.to_triangle(self.precision(affine))
+        return form * np.where(i == j, 1, 2).astype(form.dtype)
 
     def moments(self, sums: Array) -> tuple[Array, Array]:
-        size = int(np.sqrt(2 * sums.shape[-1]))
-        return sums[:, 1:size], _gather(sums, _triangle_positions(size)[1:, 1:], 1)
+        square = products.from_triangle(sums)
+        return sums[:, 1 : square.shape[1]], square[:, 1:, 1:]
 
     def outer(self, a: Array, b: Array) -> Array:
         return a[..., :, None] * b[..., None, :]
@@ -238,6 +245,12 @@ class Tied(Full):
     def pool_components(self, values: Array) -> Array:
         return values.sum(0, keepdims=True)
 
+    def products(self, n_components: int, n_columns: int) -> Products:
+        return products.ALL_PAIRS if n_columns <= _NARROW else products.SHARED_FORM
+
+    def apportion(self, scatter: Array, counts: Array) -> Array:
+        return self.pool(scatter) * self.expand(counts / jnp.maximum(counts.sum(), 1e-30))
+
 
 class Diagonal(Structure):
     name = "diag"
@@ -261,8 +274,8 @@ class Diagonal(Structure):
     def stretch(self, whitener: Array, diagonal: Array, below: Array) -> Array:
         return diagonal * whitener
 
-    def features(self, rows: Array) -> Array:
-        return jnp.concatenate([rows, rows[1:] ** 2])
+    def products(self, n_components: int, n_columns: int) -> Products:
+        return products.SQUARES if n_columns <= 4 * n_components else products.SQUARES_APART
 
     def coefficients(self, means: Array, whitener: Array) -> Array:
         precision = jnp.broadcast_to(whitener**2, means.shape)
@@ -328,18 +341,6 @@ class Spherical(Diagonal):
 
 
 STRUCTURES: dict[str, Structure] = {s.name: s for s in (Full(), Tied(), Diagonal(), Spherical())}
-
-
-def _triangle_positions(size: int) -> NDArray:
-    i, j = np.triu_indices(size)
-    positions = np.zeros((size, size), int)
-    positions[i, j] = positions[j, i] = np.arange(len(i))
-    return positions
-
-
-def _gather(values: Array, index: NDArray, axis: int) -> Array:
-    where = (slice(None),) * axis + (index.astype(np.int32),)
-    return values.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _invert_lower(lower: Array) -> Array:

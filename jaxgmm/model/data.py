@@ -48,6 +48,9 @@ class Data(NamedTuple):
     """What to subtract from a standard log-likelihood."""
     spread: Spread | None = None
 
+    def without_rows(self) -> "Data":
+        return self._replace(blocks=NO_DATA.blocks)
+
 
 NO_DATA = Data(Block(None, None), None, None, None)
 

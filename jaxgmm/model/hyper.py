@@ -11,6 +11,7 @@ from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.prior import HYPER_SHAPE, Hyper, StandardPrior
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.shapes import Array, Bool, Float
 
@@ -79,7 +80,7 @@ def draw_concentration(
     """A Metropolis step on its logarithm, with the weights integrated out."""
     if prior.concentration_rate is None:
         return hyper
-    uniforms = random.uniform(key, (2,), random.Stream.CONCENTRATION)
+    uniforms = stored(random.uniform(key, (2,), random.Stream.CONCENTRATION))
     values = hyper.concentration[0] * jnp.exp(np.array([0, 4], counts.dtype) * (uniforms[0] - 0.5))
 
     def log_rising(base: Array, count: Array) -> Array:

@@ -26,6 +26,12 @@ class Arithmetic(NamedTuple):
     dtype: str
     centred: bool
     """Expand about each component's own mean: exact at any distance, and several times slower."""
+    quick_odds: bool = False
+    """Take exponentials and logarithms in float32. They come after all cancellation."""
+
+    @property
+    def odds_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.quick_odds else self.available_dtype
 
     @property
     def available_dtype(self) -> np.dtype:
@@ -34,19 +40,17 @@ class Arithmetic(NamedTuple):
 
 SINGLE = Arithmetic("float32", centred=False)
 DOUBLE = Arithmetic("float64", centred=False)
+MIXED = Arithmetic("float64", centred=False, quick_odds=True)
 CENTRED = Arithmetic("float64", centred=True)
 
 Ladder = tuple[Arithmetic, ...]
 LADDERS: dict[str | None, Ladder] = {
-    None: (SINGLE, DOUBLE, CENTRED),
+    None: (SINGLE, MIXED, CENTRED),
     "float32": (SINGLE, Arithmetic("float32", centred=True)),
     "float64": (DOUBLE, CENTRED),
 }
-
-
-def ladder_for(dtype: str | None, rows_per_step: int) -> Ladder:
-    """A very small step gains less from float32 than one more compilation could cost."""
-    return LADDERS[dtype or ("float64" if rows_per_step < 2**14 else None)]
+SHORT_LADDER: Ladder = (MIXED, CENTRED)
+"""For work that gains less from float32 than one more compilation could cost."""
 
 
 def exact_arithmetic(structure: Structure, parameters: Parameters) -> Arithmetic:
@@ -55,9 +59,26 @@ def exact_arithmetic(structure: Structure, parameters: Parameters) -> Arithmetic
     return DOUBLE if distance.sum(-1).max() * np.finfo(np.float64).eps < 1e-7 else CENTRED
 
 
+def next_rung(ladder: Ladder, rung: int) -> int:
+    """Where to redo a step that was too imprecise."""
+    if rung + 1 < len(ladder):
+        return rung + 1
+    dtype = ladder[rung].dtype
+    advice = (
+        "Leave dtype unset, so that float64 is used where it is needed."
+        if dtype == "float32"
+        else "Drop columns that copy or nearly copy others, check for wild values, or give a "
+        "prior with a larger scale."
+    )
+    raise FloatingPointError(
+        f"A component became too thin, or too nearly singular, for {dtype} to keep "
+        f"log densities and variances within {TOLERANCE:g}. {advice}"
+    )
+
+
 def step_down_error(ladder: Ladder, rung: int) -> float:
     """A bound below which the next cheaper arithmetic would do, with room to spare."""
-    if rung == 0 or ladder[rung] != DOUBLE:
+    if rung == 0 or ladder[rung] != MIXED:
         return 0.0
     return TOLERANCE / 2 * float(np.finfo(np.float64).eps / np.finfo(np.float32).eps)
 
@@ -88,7 +109,8 @@ def rounding_error(
     if arithmetic.centred:  # only the rounding of the rows themselves grows with distance
         of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
     n_blocks, _, block_size = data.blocks.rows.shape
-    terms = xp.minimum(counts * data.rows_per_weight / n_blocks, block_size)
+    sharing = counts if precision.shape[-2] > 1 else counts.sum(-2, keepdims=True)
+    terms = xp.minimum(sharing * data.rows_per_weight / n_blocks, block_size)
     # Rounding in a block's sum averages out, except where the same values are added repeatedly.
     repeats = xp.sqrt(xp.minimum(100 * problem.columns.tie_rate, 1))
     of_variances = (3 + 1.5 * xp.sqrt(terms / n_blocks) + repeats * terms / 2) * (distance + spread)

@@ -19,6 +19,7 @@ from jaxgmm.model.data import Block
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import CENTRED, Arithmetic
 from jaxgmm.model.problem import Problem
+from jaxgmm.model.products import Products
 from jaxgmm.model.statistics import Statistics, from_sums, log_peaks
 from jaxgmm.numerics import random
 from jaxgmm.numerics.linalg import matmul
@@ -45,7 +46,9 @@ def make_scorer(structure: Structure, arithmetic: Arithmetic, parameters: Parame
     return Scorer(coefficients, origin, coefficients.astype(arithmetic.available_dtype))
 
 
-def score(structure: Structure, scorer: Scorer, block: Block) -> Scored:
+def score(
+    structure: Structure, scorer: Scorer, block: Block, odds_dtype: np.dtype | None = None
+) -> Scored:
     coefficients, regressions = scorer.rounded, None
     block = block._replace(rows=block.rows.astype(coefficients.dtype))
     if block.gaps is not None:
@@ -54,13 +57,13 @@ def score(structure: Structure, scorer: Scorer, block: Block) -> Scored:
             structure, scorer.coefficients, block.gaps, n_columns
         )
         coefficients = marginal.astype(coefficients.dtype)
-    log_joint = _contract(structure, scorer.origin, block.rows, coefficients, matmul)
+    log_joint = _contract(structure, scorer.origin, block.rows, coefficients, lambda p: p.evaluate)
     if block.labels is not None:
         components = np.arange(len(log_joint), dtype=np.int32)[:, None]
         log_joint = jnp.where(
             (block.labels < 0) | (block.labels == components), log_joint, -jnp.inf
         )
-    return Scored(block, log_joint, normalise(log_joint), scorer.origin, regressions)
+    return Scored(block, log_joint, normalise(log_joint, odds_dtype), scorer.origin, regressions)
 
 
 def pass_over_rows(
@@ -74,9 +77,10 @@ def pass_over_rows(
     data, scorer = problem.data, make_scorer(structure, arithmetic, parameters)
 
     def visit(totals: tuple[Array, Array], block: Block) -> tuple[tuple, None]:
-        scored = score(structure, scorer, block)
-        rows, shares = scored.block.rows, allocation.shares(scored)
-        sums = _contract(structure, scorer.origin, rows, shares, lambda a, b: matmul(a, b.T))
+        scored = score(structure, scorer, block, arithmetic.odds_dtype)
+        rows = scored.block.rows
+        shares = allocation.shares(scored).astype(rows.dtype)
+        sums = _contract(structure, scorer.origin, rows, shares, lambda p: p.accumulate)
         # Blocks are added in the parameters' wider type, so long sums lose nothing.
         sums = sums.astype(totals[0].dtype)
         if block.gaps is not None:
@@ -109,14 +113,15 @@ def _contract(
     origin: Float[Array, "K D"] | None,
     rows: Float[Array, "1+D B"],
     factors: Float[Array, "K _"],
-    product: Callable[[Array, Array], Array],
+    choose: Callable[[Products], Callable[[Array, Array], Array]],
 ) -> Float[Array, "K _"]:
     """Multiply each component's factor with the features that this component sees."""
+    product = choose(structure.products(len(factors) if origin is None else 1, len(rows) - 1))
     if origin is None:
-        return product(factors, structure.features(rows))
+        return product(factors, rows)
 
     def centred(component: tuple[Array, Array]) -> Array:
         factor, mean = component
-        return product(factor, structure.features(rows - jnp.pad(mean, (1, 0))[:, None] * rows[0]))
+        return product(factor[None], rows - jnp.pad(mean, (1, 0))[:, None] * rows[0])[0]
 
     return lax.map(centred, (factors, origin))

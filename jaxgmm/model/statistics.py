@@ -24,7 +24,8 @@ def from_sums(structure: Structure, sums: Float[Array, "K F"], origin: Array) ->
     first, second = structure.moments(sums)
     offsets = first / jnp.where(counts > 0, counts, 1)[:, None]
     means = jnp.where(counts[:, None] > 0, origin + offsets, 0)
-    return Statistics(counts, means, second - structure.outer(first, offsets))
+    scatter = second - structure.outer(first, offsets)
+    return Statistics(counts, means, structure.apportion(scatter, counts))
 
 
 def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"]:

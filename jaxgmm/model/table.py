@@ -62,8 +62,8 @@ class Table:
             raise ValueError(f"In x, {self.column(empty[0])} has no observed value; drop it.")
         return replace(table, weights=None) if np.all(table.weights == 1) else table
 
-    def written_out(self, rows: Bool[Array, " N"]) -> "Table":
-        """Repeat these rows as often as their weights say. All weights must be whole."""
+    def written_out(self, rows: Bool[Array, " N"] = True) -> "Table":
+        """Repeat these rows, or all, as often as their weights say. All weights must be whole."""
         assert self.weights is not None
         if (fractional := self.weights % 1 > 0).any():
             raise ValueError(

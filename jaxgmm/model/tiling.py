@@ -55,7 +55,10 @@ def choose_tile(
     )
     n_groups = n_workers * ceil_div(n_chains, n_workers * max(largest_group, 1))
     group_size = ceil_div(n_chains, n_groups)
-    most_rows = min(budget.scores // (group_size * n_components), budget.features // n_features)
+    height = (
+        n_features if structure.products(n_components, n_columns).builds_features else n_columns
+    )
+    most_rows = min(budget.scores // (group_size * n_components), budget.features // height)
     most_rows = max(min(most_rows, budget.most_rows), budget.fewest_rows)
     n_blocks = max(round(n_rows / most_rows), 1)
     # All tiny tables share one shape, and so one compilation.

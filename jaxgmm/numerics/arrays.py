@@ -1,5 +1,6 @@
 """Helpers for code that runs both on the host and under a JAX trace."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 import jax
@@ -22,9 +23,24 @@ def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def stored(values: Array) -> Array:
+    """The same values, which XLA computes only once because it never repeats a division."""
+    return values / jnp.minimum(abs(values) + 1, 1)
+
+
 def take(tree: PyTree, index: Array) -> PyTree:
     """Index every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def repeat(tree: PyTree, count: int) -> PyTree:
+    """Stack copies of every leaf along a new first axis, on the host."""
+    return jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], count, axis=0), tree)
+
+
+def stack(trees: Sequence[PyTree]) -> PyTree:
+    """Stack matching leaves along a new first axis, on the host."""
+    return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
 
 
 def concatenate(trees: list[PyTree], axis: int = 0) -> PyTree:

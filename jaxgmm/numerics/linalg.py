@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.shapes import Array, Float
 
 _LARGEST_UNROLLED = 4
+_PANEL = 16
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -48,6 +50,9 @@ def matvec(a: Float[Array, "... I J"], b: Float[Array, "... J"]) -> Float[Array,
 def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
     """The lower-triangular W with W a W' = I. It holds NaN unless `a` is positive definite."""
     size = a.shape[-1]
+    if size > 2 * _PANEL:
+        return _inverse_cholesky_by_panels(a)
+    a = stored(a)
 
     def add_row(j: Array, inverse: Array) -> Array:
         row = _entry(a, j, -2)
@@ -57,6 +62,27 @@ def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
         return _with_entry(inverse, j, -2, new / jnp.sqrt(pivot)[..., None])
 
     return _for_each_row(size, add_row, jnp.zeros_like(a))
+
+
+def _inverse_cholesky_by_panels(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
+    """The same steps for several rows at once, which turns them into matrix products."""
+    size, extra = a.shape[-1], -a.shape[-1] % _PANEL
+    identity = jnp.eye(size + extra, dtype=a.dtype)
+    padding = [(0, 0)] * (a.ndim - 2) + [(0, extra)] * 2
+    a = jnp.pad(a, padding) + identity * (np.arange(size + extra) >= size)
+
+    def add_panel(panel: Array, inverse: Array) -> Array:
+        def part(values: Array, axis: int) -> Array:
+            return lax.dynamic_slice_in_dim(values, panel * _PANEL, _PANEL, values.ndim + axis)
+
+        rows = part(a, -2)
+        factor = matmul(rows, inverse.mT)
+        pivot = part(rows, -1) - matmul(factor, factor.mT)
+        new = matmul(inverse_cholesky(pivot), part(identity, -2) - matmul(factor, inverse))
+        return lax.dynamic_update_slice_in_dim(inverse, new, panel * _PANEL, a.ndim - 2)
+
+    inverse = lax.fori_loop(0, len(identity) // _PANEL, add_panel, jnp.zeros_like(a))
+    return inverse[..., :size, :size]
 
 
 def solve_lower(lower: Float[Array, "... D D"], b: Float[Array, "... D"]) -> Float[Array, "... D"]:

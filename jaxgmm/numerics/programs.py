@@ -50,9 +50,9 @@ class Program:
 
     function: Callable[..., PyTree]
     static: tuple[Hashable, ...]
-    threaded: bool
+    threaded: bool = False
     """Whether our own threads fill the cores."""
-    brief: bool
+    brief: bool = False
     """Whether it runs so briefly that compiling is most of its cost."""
 
     def compile(self, *arguments: PyTree) -> Callable[..., PyTree]:
@@ -86,12 +86,6 @@ class Program:
             if jax.__version_info__ < (0, 11):  # later versions lack this quicker code generator
                 options["xla_cpu_use_fusion_emitters"] = False
         return options
-
-
-def program(
-    function: Callable[..., PyTree], *static: Hashable, threaded: bool = False, brief: bool = False
-) -> Program:
-    return Program(function, static, threaded, brief)
 
 
 @dataclass

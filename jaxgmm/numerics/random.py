@@ -32,8 +32,6 @@ class Stream(enum.IntEnum):
     START = 6
     LIBRARY = 7
     SPLITS = 8
-    AGAIN = 9
-    JUMP = 10
     CONCENTRATION = 11
     GAMMA = 16  # and upwards, one for each round of rejection
     CELLS = 2**16  # and upwards, one for each column
@@ -69,6 +67,11 @@ def subkeys(key: Key, count: int) -> Int[np.ndarray, "count 2"]:
 def offset_key(key: Key, index: Array) -> Key:
     """The index-th key after a hashed one. Threefry needs keys to differ, not to look random."""
     return key + np.array([0, 1], np.uint32) * jnp.asarray(index).astype(jnp.uint32)
+
+
+def sibling_key(key: Key) -> Key:
+    """One more key for the same step, which `offset_key` never reaches."""
+    return key + np.array([1, 0], np.uint32)
 
 
 def derive(key: Key, stream: Stream, index: Array = 0) -> Key:

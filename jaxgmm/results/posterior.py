@@ -134,9 +134,7 @@ class Posterior(Mixtures):
                 "Keep fewer draws.",
             )
             if table.weights is not None:
-                table = table.take(
-                    np.repeat(np.arange(len(table.values)), table.weights.astype(int))
-                )
+                table = table.written_out()
             pointwise = criteria.pointwise_log_likelihood(self._ensemble, table)
         parameters = self.weights, self.means, self.covariances
         return arviz_export.export(

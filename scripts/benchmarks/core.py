@@ -46,7 +46,7 @@ def nanoseconds(method: str, shape: Shape, settings: Settings) -> float:
     run, n_runs = {
         "gibbs": (partial(gibbs_steps, x, shape), shape.n_chains),
         "em": (partial(em_steps, x, shape), shape.n_chains),
-        "bayesm": (lambda n: peers.bayesm(x, k, n)[0], 1),
+        "bayesm": (partial(peers.bayesm_steps, x, k), 1),
         "sklearn": (partial(peers.scikit_learn_steps, x, k), 1),
         "sklearn32": (partial(peers.scikit_learn_steps, x.astype(np.float32), k), 1),
         "gmmx": (partial(peers.gmmx_steps, x, k), 1),
@@ -117,7 +117,7 @@ def whole(settings: Settings) -> None:
                 run = tools.fresh_process(whole_call, method, shape, settings.seed, n_steps)
             cells += [run["seconds"], run["megabytes"]]
         x = tools.clusters(shape, settings.seed)
-        peer = peers.bayesm(x, shape.n_components, n_steps)[0] if found("bayesm") else np.nan
+        peer = peers.bayesm_steps(x, shape.n_components, n_steps) if found("bayesm") else np.nan
         row(shape, n_steps, *cells[:2], peer, *cells[2:])
 
 

@@ -1,8 +1,6 @@
 """Everything around the samplers: summaries, prediction, real tables, selection and defaults."""
 
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -119,10 +117,13 @@ def defaults(settings: Settings) -> None:
         "ratio",
         "log-likelihood gain",
     )
-    for shape in [Shape(settings.size(500_000), 2, 8, 1), Shape(settings.size(500_000), 10, 6, 1)]:
-        x, k = tools.clusters(shape, settings.seed), shape.n_components
-        fit, (seconds, peer) = gm.fit(x, k), timed(partial(peers.scikit_learn, x, k))
-        ours = warm_seconds(partial(gm.fit, x, k), settings)
+    for *size, spread in [(2, 8, 3), (10, 6, 3), (3, 4, 1), (1, 3, 20)]:
+        shape = Shape(settings.size(500_000), *size, 1)
+        x, k = tools.clusters(shape, settings.seed, spread), shape.n_components
+        fit, peer = gm.fit(x, k), peers.scikit_learn(x, k)
+        ours, seconds = (
+            warm_seconds(partial(f, x, k), settings) for f in (gm.fit, peers.scikit_learn)
+        )
         row(
             shape, "fit", ours, seconds, seconds / ours, fit.log_likelihood - peer.score(x) * len(x)
         )
@@ -134,69 +135,3 @@ def defaults(settings: Settings) -> None:
                 warm_seconds(partial(call, x), settings) for call in (getattr(fit, name), theirs)
             )
             row(shape, name, ours, seconds, seconds / ours, "")
-
-
-def single(settings: Settings) -> None:
-    heading(
-        "One chain or restart: ns per row and step",
-        "shape",
-        "Gibbs",
-        "bayesm",
-        "EM",
-        "scikit-learn float32",
-        "gmmx",
-    )
-    for shape in core.SHAPES[1:2] if settings.tiny else core.SHAPES:
-        shape = shape._replace(n_chains=1, n_rows=min(shape.n_rows, 1_000_000 // shape.n_columns))
-        row(
-            shape,
-            *(
-                core.nanoseconds(m, shape, settings)
-                for m in ("gibbs", "bayesm", "em", "sklearn32", "gmmx")
-            ),
-        )
-
-
-def every_call(shape: Shape, covariance_type: str, spread: float, n_draws: int) -> dict[str, float]:
-    x, k, times = tools.clusters(shape, 1, spread), shape.n_components, {}
-    options = {"n_chains": shape.n_chains, "n_warmup": n_draws // 2, "n_draws": n_draws}
-    times["fit"], fit = timed(
-        lambda: gm.fit(x, k, covariance_type=covariance_type, prior=gm.Prior())
-    )
-    times["sample"], post = timed(lambda: quietly(x, k, covariance_type=covariance_type, **options))
-    gappy = np.where(np.random.default_rng(0).random(x[:1000].shape) < 0.05, np.nan, x[:1000])
-    with tempfile.TemporaryDirectory() as folder:
-        calls = {
-            "summary": post.summary,
-            "predict": lambda: fit.predict(x),
-            "log_density": lambda: post.log_density(x[:1000]),
-            "impute": lambda: fit.impute(gappy),
-            "partition": post.partition,
-            "save, load": lambda: (post.save(path := Path(folder) / "run.npz"), gm.load(path)),
-        }
-        return times | {name: timed(call)[0] for name, call in calls.items()}
-
-
-def survey(settings: Settings) -> None:
-    """Sizes that nothing was tuned to. Each figure includes its own compilation."""
-    cases = [
-        (Shape(50, 1, 1, 1), "full", 3, 1000),
-        (Shape(777, 5, 3, 512), "tied", 1, 1000),
-        (Shape(30_000, 3, 7, 8), "full", 1e4, 1000),
-        (Shape(20_000, 256, 12, 4), "diag", 1, 100),
-        (Shape(40_000, 2, 256, 4), "spherical", 100, 100),
-        (Shape(8000, 128, 4, 4), "full", 1, 100),
-    ]
-    for index, (shape, *case) in enumerate(cases[:1] if settings.tiny else cases):
-        run = tools.fresh_process(every_call, shape, *case)
-        if not index:
-            heading(
-                "Every call, in a fresh process: seconds",
-                "shape",
-                "type",
-                "spread",
-                "draws",
-                *run["result"],
-                "peak MB",
-            )
-        row(shape, *case, *run["result"].values(), run["megabytes"])

@@ -27,6 +27,10 @@ def bayesm(
         return seconds, np.fromfile(trace) if traced else None
 
 
+def bayesm_steps(x: np.ndarray, n_components: int, n_sweeps: int) -> float:
+    return bayesm(x, n_components, n_sweeps)[0]
+
+
 def scikit_learn(x: np.ndarray, n_components: int, **options: Any) -> Any:
     from sklearn.mixture import GaussianMixture
 
@@ -34,8 +38,9 @@ def scikit_learn(x: np.ndarray, n_components: int, **options: Any) -> Any:
         return GaussianMixture(n_components, random_state=0, **options).fit(x)
 
 
-def scikit_learn_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:
-    scikit_learn(x, n_components, tol=0, max_iter=n_steps, init_params="k-means++", reg_covar=1e-3)
+def scikit_learn_steps(x: np.ndarray, n_components: int, n_steps: int, **options: Any) -> None:
+    steps = {"tol": 0, "max_iter": n_steps, "init_params": "k-means++", "reg_covar": 1e-3}
+    scikit_learn(x, n_components, **steps, **options)
 
 
 def gmmx_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:

@@ -1,0 +1,124 @@
+"""Ways to reach the best mode that jaxgmm does not use, for `modes` to compare with its own.
+
+Each is a generator. It yields, after every stretch of work, the log-likelihoods of the chains that
+it would hand to the user.
+"""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+import jaxgmm as gm
+from jaxgmm.model import rows
+from jaxgmm.model.allocation import Drawn
+from jaxgmm.model.precision import SINGLE
+from jaxgmm.model.statistics import complete_log_likelihood, log_peaks
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import take
+
+POPULATION = 64
+HOTTEST = 0.5
+"""With about 10,000 rows, neighbours 1% apart exchange often, so 64 chains reach this far."""
+SWEEPS = 5
+
+Progress = Iterator[np.ndarray]
+
+
+def plain_gibbs(x: np.ndarray, n_components: int, seed: int) -> Progress:
+    chains = _Chains(x, n_components, 8, seed)
+    while True:
+        yield chains.advance(np.ones(8))[1]
+
+
+def tempering(x: np.ndarray, n_components: int, seed: int) -> Progress:
+    """One ladder of temperatures, of which only the coldest chain has to arrive."""
+    chains = _Chains(x, n_components, POPULATION, seed)
+    powers = np.geomspace(1, HOTTEST, POPULATION)
+    for turn in itertools.count():
+        energies, log_likelihoods = chains.advance(powers)
+        yield log_likelihoods[:1]
+        cold = np.arange(turn % 2, POPULATION - 1, 2)
+        gain = (powers[cold] - powers[cold + 1]) * (energies[cold + 1] - energies[cold])
+        cold = cold[-chains.rng.exponential(size=len(cold)) < gain]
+        order = np.arange(POPULATION)
+        order[cold], order[cold + 1] = cold + 1, cold
+        chains.states = take(chains.states, order)
+
+
+def resampling(x: np.ndarray, n_components: int, seed: int) -> Progress:
+    """Cool a population and resample it by weight. Each new attempt cools half as fast."""
+    for attempt in itertools.count():
+        chains = _Chains(x, n_components, POPULATION, (seed, attempt))
+        powers = np.r_[np.geomspace(HOTTEST, 1, 8 << attempt), 1, 1]
+        for power, following in itertools.pairwise(powers):
+            energies, log_likelihoods = chains.advance(np.full(POPULATION, power))
+            yield log_likelihoods[:8]
+            chances = special.softmax((following - power) * energies)
+            chains.states = take(
+                chains.states, chains.rng.choice(POPULATION, POPULATION, p=chances)
+            )
+
+
+def restarts(x: np.ndarray, n_components: int, seed: int) -> Progress:
+    """The best of ever more EM runs, with no splits or merges."""
+    for attempt in itertools.count():
+        start = gm.fit(
+            x, n_components, prior=gm.Prior(), n_init=32, tol=1e-5, seed=(seed << 16) + attempt
+        )
+        yield gm.sample(x, n_components, init=start, n_warmup=20, n_draws=1).log_likelihood[:, 0]
+
+
+class _Chains:
+    """Blocked Gibbs from k-means++ seeds, with the rows' and labels' density raised to a power."""
+
+    def __init__(self, x: np.ndarray, n_components: int, count: int, seed: Any) -> None:
+        self.kernel, self.rng = gm.BlockedGibbs(n_components), np.random.default_rng(seed)
+        self.problem = self.kernel.prepare(x, n_chains=count)
+        with jax.enable_x64(True):
+            self.states = jax.device_get(_start(self.kernel, self._keys(count), self.problem))
+
+    def advance(self, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density of rows and labels, and the log-likelihood if the power is 1."""
+        with jax.enable_x64(True):
+            result = _sweeps(
+                self.kernel, self._keys(len(powers)), self.states, powers, self.problem
+            )
+        self.states, (energies, log_likelihoods) = jax.device_get(result)
+        return energies[:, -1], np.where(powers == 1, log_likelihoods[:, -1], -np.inf)
+
+    def _keys(self, count: int) -> np.ndarray:
+        return self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+@partial(jax.jit, static_argnums=0)
+def _start(kernel: gm.BlockedGibbs, keys: Any, problem: Any) -> Any:
+    return jax.vmap(kernel.init, (0, None))(keys, problem)
+
+
+@partial(jax.jit, static_argnums=0)
+def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, problem: Any) -> Any:
+    structure, prior = kernel.structure, problem.prior
+
+    def sweep(key: Any, power: Any, state: Any, turn: Any) -> tuple[Any, Any]:
+        key, old = random.offset_key(key, turn), state.parameters
+        # A power of a Gaussian is a wider Gaussian, with another weight.
+        wide = old._replace(whitener=old.whitener * power**0.5)
+        shift = power * log_peaks(structure, old) - log_peaks(structure, wide)
+        wide = wide._replace(log_weights=wide.log_weights + shift)
+        drawn, log_likelihood = rows.pass_over_rows(structure, SINGLE, wide, problem, Drawn(key))
+        scaled = drawn._replace(counts=power * drawn.counts, scatter=power * drawn.scatter)
+        noise = kernel.draw_noise(key, prior, state.hyper, old, scaled.counts)
+        hyper = kernel.draw_hyper(noise, prior, state.hyper, old, scaled.counts)
+        new = kernel.draw_parameters(noise, problem, hyper, scaled)
+        energy = complete_log_likelihood(structure, new, drawn)
+        return state._replace(parameters=new, hyper=hyper), (energy, log_likelihood)
+
+    def chain(key: Any, state: Any, power: Any) -> Any:
+        return jax.lax.scan(partial(sweep, key, power), state, np.arange(SWEEPS))
+
+    return jax.vmap(chain)(keys, states, powers)
