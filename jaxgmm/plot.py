@@ -116,9 +116,8 @@ def pairs(model: Model, x: Any = None, *, fig: Figure | None = None) -> Figure:
             ax.remove()
             continue
         if i == j:
-            density(
-                model.marginal(j), rows[:, j], ax=ax, n_curves=0, color=_INK
-            ).get_legend().remove()  # type: ignore[union-attr]
+            density(model.marginal(j), rows[:, j], ax=ax, n_curves=0, color=_INK)
+            ax.legend().remove()
             ax.set_yticks([])
         else:
             _scatter(ax, rows[:, [j, i]], colours)
@@ -149,9 +148,8 @@ def trace(
     fig = fig or plt.figure(figsize=(9, 1.25 * len(shown) + 0.6), layout="constrained")
     axes = fig.subplots(len(shown), 2, squeeze=False, sharey="row", width_ratios=[4, 1])
     for (left, right), (name, draws, _, meaningful) in zip(axes, shown, strict=True):
-        draws = (draws if meaningful is None else np.where(meaningful, draws, np.nan))[
-            :_MOST_CHAINS
-        ]
+        draws = draws if meaningful is None else np.where(meaningful, draws, np.nan)
+        draws = draws[:_MOST_CHAINS]
         steps = np.arange(0, draws.shape[1], draws.shape[1] // 2000 + 1)
         left.plot(steps, draws[:, steps].T, lw=0.5, alpha=0.7)
         edges = np.histogram_bin_edges(draws[np.isfinite(draws)], 40)
@@ -189,9 +187,8 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
     """Scores against the number of components, with bars of two standard errors."""
     ax = ax or _new_axes()
     for name in dict.fromkeys(c.covariance_type for c in result.candidates):
-        counts, scores, errors = np.array(
-            [c[1:] for c in result.candidates if c.covariance_type == name]
-        ).T
+        own = [c[1:] for c in result.candidates if c.covariance_type == name]
+        counts, scores, errors = np.transpose(own)
         ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), marker="o", ms=4, label=name)
     ax.plot(
         result.n_components, result.choice.score, "o", ms=12, mfc="none", color=_INK, label="best"

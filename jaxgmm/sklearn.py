@@ -179,9 +179,8 @@ class GaussianMixture(_Estimator):
         return float(-2 * self.score_samples(X).sum() + 2 * self._n_parameters())
 
     def _n_parameters(self) -> int:
-        return EM(self.n_components, covariance_type=self.covariance_type).n_parameters(
-            self.n_features_in_
-        )
+        em = EM(self.n_components, covariance_type=self.covariance_type)
+        return em.n_parameters(self.n_features_in_)
 
     def _model(self) -> Mixture:
         check_is_fitted(self, "means_")

@@ -4,9 +4,13 @@ import jax
 import numpy as np
 from scipy import special, stats
 
+from jaxgmm.model.allocation import Expected
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import DOUBLE
 from jaxgmm.model.prior import Hyper
+from jaxgmm.model.problem import Modes
+from jaxgmm.model.rows import pass_over_rows
+from jaxgmm.numerics.arrays import take
 
 N_ROWS, N_COLUMNS, N_COMPONENTS, N_COPIES = 5, 2, 3, 6000
 
@@ -69,7 +73,15 @@ def _summaries(prior, parameters, hyper):
     ]
 
 
-def smallest_p_value(kernel, gaps=None, n_rounds=15):
+def _with_modes(kernel, problem):
+    """Any mixtures will do as proposals, given their log-likelihoods."""
+    means = np.array([[[-2.0, 0], [0, 1], [2, -1]], [[0, -3], [1, 1], [-1, 4]]])
+    modes = Parameters(np.log([[0.5, 0.3, 0.2]] * 2), means, np.tile(np.eye(2) / 3, (2, 3, 1, 1)))
+    scores = jax.vmap(lambda m: pass_over_rows(kernel.structure, DOUBLE, m, problem, Expected())[1])
+    return problem._replace(modes=Modes(modes, scores(modes)))
+
+
+def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15):
     """Run many copies from exact prior draws, then compare them with fresh prior draws."""
     rng = np.random.default_rng(0)
     # Whole numbers give the learned scale a floor that often binds.
@@ -85,18 +97,19 @@ def smallest_p_value(kernel, gaps=None, n_rounds=15):
 
     @jax.jit
     @jax.vmap
-    def step(key, parameters, hyper, rows):
+    def step(key, parameters, hyper, rows, n_sweeps):
         own = problem._replace(
             data=problem.data._replace(blocks=problem.data.blocks._replace(rows=rows))
         )
-        state = kernel.first_state(key, parameters, own)._replace(hyper=hyper)
+        own = _with_modes(kernel, own) if jumps else own
+        state = kernel.first_state(key, parameters, own)._replace(hyper=hyper, n_sweeps=n_sweeps)
         state, _ = kernel.advance(key, state, own, DOUBLE)
         if not hasattr(state, "labels"):
             return state.parameters, state.hyper
         # Collapsed Gibbs draws the parameters before the learned prior, so they pair across steps.
         return kernel.advance(~key, state, own, DOUBLE)[0].parameters, state.hyper
 
-    for _ in range(n_rounds):
+    for turn in range(n_rounds):
         x = _draw_rows(rng, parameters)
         rows = np.repeat(problem.data.blocks.rows[None], N_COPIES, axis=0)
         for j, (block, position, row) in enumerate(places):
@@ -104,8 +117,12 @@ def smallest_p_value(kernel, gaps=None, n_rounds=15):
             observed &= True if gaps is None else ~gaps[row, j]
             rows[:, block[observed], 1 + j, position[observed]] = x[:, row[observed], j]
         keys = rng.integers(2**32, size=(N_COPIES, 2), dtype=np.uint32)
+        n_sweeps = np.full(N_COPIES, 7 * (jumps and turn % 3 > 0), np.int32)  # 7: all moves are due
         with jax.enable_x64(True):
-            parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows))
+            parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, n_sweeps))
+        if jumps and problem.kinds is None:  # jumps are between partitions, in a set labelling
+            orders = rng.random((N_COPIES, N_COMPONENTS)).argsort(1)
+            parameters = take(parameters, (np.arange(N_COPIES)[:, None], orders))
     reached = _summaries(problem.prior, parameters, hyper)
     fresh = _summaries(problem.prior, *_draw_prior(rng, problem.prior, kernel.covariance_type))
     return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

@@ -86,6 +86,8 @@ def test_matches_bayesm(reference):
     assert (wide[1] > reference["upper_95"]).all() and (narrow[1] < reference["upper_95"]).all()
 
 
+# With 0.001, two and three clusters share the mass, and 300 sweeps rightly count as too few.
+@pytest.mark.filterwarnings("ignore:The chains disagree:jaxgmm.ConvergenceWarning")
 @pytest.mark.parametrize("concentration", [1, 0.001])
 def test_vague_prior_gives_no_nan(concentration):
     x = blobs([-4, 0, 4, 5], size=25)

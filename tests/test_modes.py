@@ -12,6 +12,7 @@ import jaxgmm as gm
 # Three groups and two components: the middle group joins one side or the other, and never moves.
 GROUPS = np.array([-10.1, -9.9, -10, -10.05, 0.2, 0.4, 0.3, 0.25, 9.9, 10.1, 10, 10.05])[:, None]
 TIGHT = gm.Prior(3, [0], 1e-4, 1, [[0.01]])
+UNEQUAL = gm.Prior([0.5, 1, 2], mean=[[0, 0], [2, 3], [4, 1]])
 
 
 def test_every_chain_finds_the_main_gvhd_mode():
@@ -63,8 +64,17 @@ def test_jumps_between_numbers_of_clusters_match_enumeration():
     assert exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]]) < 4.5
 
 
-def test_geweke_with_a_learned_concentration():
-    assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=gm.Prior(None))) > 1e-4
+@pytest.mark.parametrize("prior", [gm.Prior(None), UNEQUAL], ids=["learned concentration", "swaps"])
+def test_geweke_with_jumps_and_a_learned_prior(prior):
+    assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=prior), jumps=True) > 1e-4
+
+
+def test_geweke_catches_a_prior_that_learns_from_stale_parameters():
+    class Hasty(gm.BlockedGibbs):
+        def _relabel(self, *arguments):
+            return super()._relabel(*arguments)[0], False
+
+    assert geweke.smallest_p_value(Hasty(3, prior=UNEQUAL), jumps=True) < 1e-8
 
 
 def test_spare_components_empty_from_the_default_start():

@@ -6,6 +6,7 @@ import pytest
 from helpers import COVARIANCE_TYPES, blobs, log_density
 
 import jaxgmm as gm
+from jaxgmm.inference import loop
 from jaxgmm.model import rows
 from jaxgmm.model.allocation import Expected
 from jaxgmm.model.precision import SINGLE, TOLERANCE, rounding_error
@@ -137,3 +138,12 @@ def test_the_cheapest_sufficient_arithmetic_is_used():
             n_draws=5,
         )
         assert (post._trace.checkpoint.rungs == rung).all()
+
+
+@pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
+def test_an_undone_step_does_not_ease_the_arithmetic(monkeypatch):
+    monkeypatch.setattr(loop, "_EASE_EVERY", 1)
+    x = blobs([0, 1.5, 3, 1e4], size=33_333)
+    for max_iter in range(2, 60):
+        fit = gm.fit(x, 4, n_init=1, max_iter=max_iter)
+        assert fit.log_likelihood == pytest.approx(fit.log_density(x).sum(), abs=0.1)

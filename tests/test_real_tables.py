@@ -187,7 +187,7 @@ def test_a_histogram_of_a_billion_rows():
 
 def test_known_labels_in_gibbs_match_enumeration():
     known = np.array([1, -1, -1, -1, 2, -1])
-    post = gm.sample(exact.X, 3, prior=exact.PRIOR, labels=known, n_chains=256, n_draws=500)
+    post = gm.sample(exact.X, 3, prior=exact.PRIOR, labels=known, n_chains=256, n_draws=4000)
     truth = exact.Enumeration(exact.X, 3, exact.PRIOR, known=known)
     assert truth.worst_z(post) < 4.5
     assert z_scores(post.weights.mean(1), truth.mean_weights()).max() < 4.5

@@ -5,8 +5,6 @@ Kullback-Leibler divergence, to their average over draws. This tells components 
 that affects classification, and an empty component, however wild, counts for nothing.
 """
 
-from functools import partial
-
 import jax
 import numpy as np
 
@@ -93,10 +91,11 @@ def _probe_points(sample: Ensemble, in_use: Bool[NDArray, "S K"], count: int) ->
 def _classify(
     structure: Structure, arithmetic: Arithmetic, parameters: Parameters, block: Block
 ) -> Array:
-    scorers = jax.vmap(partial(rows.make_scorer, structure, arithmetic))(parameters)
-    return jax.vmap(lambda scorer: rows.score(structure, scorer, block).scores.probabilities)(
-        scorers
-    )
+    def under_one(member: Parameters) -> Array:
+        scorer = rows.make_scorer(structure, arithmetic, member)
+        return rows.score(structure, scorer, block).scores.probabilities
+
+    return jax.vmap(under_one)(parameters)
 
 
 def _assign(

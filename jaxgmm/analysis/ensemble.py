@@ -102,9 +102,8 @@ class Ensemble:
             )
             log_weights, means, whitener = self.pick(members).parameters
             gumbels = generator.gumbel(size=(count, self.n_components))
-            components[start : start + count] = labels = (
-                log_weights[member_of_row] + gumbels
-            ).argmax(1)
+            labels = (log_weights[member_of_row] + gumbels).argmax(1)
+            components[start : start + count] = labels
             roots = self.structure.root(whitener)
             noise = generator.standard_normal((count, self.n_columns))
             for k in range(self.n_components):

@@ -72,9 +72,8 @@ def _memberships(ensemble: Ensemble, table: Table) -> Iterator[Float[NDArray, "N
     for first in range(0, ensemble.size, step):
         # Always `step` members, so that one compiled shape serves.
         members = ensemble.pick(np.arange(first, first + step) % ensemble.size)
-        probabilities = predictive.member_memberships(members, table.values)[
-            :, : ensemble.size - first
-        ]
+        probabilities = predictive.member_memberships(members, table.values)
+        probabilities = probabilities[:, : ensemble.size - first]
         if table.labels is not None:
             known = table.labels >= 0
             probabilities[known] = np.eye(ensemble.n_components)[table.labels[known], None]
@@ -115,11 +114,8 @@ class _Search:
             return np.arange(len(labels))
         sizes = overlaps[0].sum(0)
         live = np.flatnonzero((sizes > 0) | (np.arange(len(sizes)) == sizes.argmin()))
-        sizes, overlaps, own = (
-            sizes[live],
-            overlaps[..., live],
-            np.searchsorted(live, labels) % len(live),
-        )
+        sizes, overlaps = sizes[live], overlaps[..., live]
+        own = np.searchsorted(live, labels) % len(live)
         joining, staying = (self.term(overlaps + 1 - d) - self.term(overlaps - d) for d in (0, 1))
         costs, current = np.zeros((len(labels), len(live))), np.zeros(len(labels))
         for s, column in enumerate(self.labellings.T):

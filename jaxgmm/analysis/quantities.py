@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.analysis.predictive import member_log_densities
 from jaxgmm.shapes import Bool, Float, NDArray
 
 _MOST_COLUMNS_CORRELATED = 4
@@ -43,3 +44,11 @@ def component_quantities(
             for i, j in combinations(range(len(labels)), 2):
                 correlation = (roots[:, :, i] * roots[:, :, j]).sum(-1) / sds[..., i] / sds[..., j]
                 yield Quantity(f"corr[{k}, {labels[i]}, {labels[j]}]", correlation, k, used)
+
+
+def density_probes(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> list[Quantity]:
+    """The mixture's density at a few of the rows, which no labelling affects."""
+    rows = x[:: len(x) // 4 + 1]
+    rows = np.where(np.isnan(rows), ensemble.units.centre, rows)
+    logs = member_log_densities(ensemble, rows).reshape(*ensemble.shape, -1)
+    return [Quantity(f"log_density[probe {i}]", logs[..., i]) for i in range(len(rows))]

@@ -11,7 +11,7 @@ from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.inference.em import EM
 from jaxgmm.inference.methods import sampler_type
 from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.placement import read_devices
+from jaxgmm.inference.placement import agreed, read_devices
 from jaxgmm.inference.restarts import MOST_RESTARTS, Restarts
 from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.seeding import SEEDINGS
@@ -102,12 +102,10 @@ def fit(
     em.require_possible(n_init or MOST_RESTARTS, max_iter, task.problem)
     restarts = Restarts(task, max_iter, tol, progress)
     if init is None:
-        optima = restarts.from_seeds(task.agreed_key(key), n_init, cycle)
+        optima = restarts.from_seeds(agreed(key, task.devices), n_init, cycle)
     else:
         optima = restarts.from_start(em.read_start(init, task.problem, table.names))
-    if task.problem.ridge is not None:  # a ridge keeps collapsed runs alive, and they score highest
-        optima.sort(key=lambda optimum: em.is_thin(optimum.state.parameters, task.problem))
-    best = Fit.from_optima(task, optima)
+    best = Fit.from_optima(task, sorted(optima, key=restarts.is_propped_up))
     if tol > 0 and not best.converged:
         message = f"EM was still improving after max_iter={max_iter} steps; raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)

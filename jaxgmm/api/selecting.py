@@ -171,11 +171,8 @@ def _by_leaving_out(tasks: list[Task], key: random.Key) -> tuple[np.ndarray, np.
             Ensemble(task.kernel.structure, task.problem.columns.units, draws.parameters), task.rows
         )
 
-    values, weights, total = (
-        np.array(list(map(pointwise, tasks))),
-        tasks[0].rows.weights,
-        tasks[0].total_weight,
-    )
+    values = np.array(list(map(pointwise, tasks)))
+    weights, total = tasks[0].rows.weights, tasks[0].total_weight
     scores = np.average(values, 1, weights) * total
     # Paired with the best model row by row, which is far tighter than two separate errors.
     differences = values - values[scores.argmax()] - (scores - scores.max())[:, None] / total

@@ -103,9 +103,8 @@ class CollapsedGibbs(Sampler):
         statistics, order = maybe_swap(structure, key, problem, state.hyper, statistics)
         students = self.students(problem, state.hyper, statistics) if self.keep_students else None
         info = Info(state.parameters, swept.log_likelihood, state.counts, swept.error, students)
-        return self.with_labels(
-            key, state, problem, labels if order is None else order[labels], statistics
-        ), info
+        labels = labels if order is None else order[labels]
+        return self.with_labels(key, state, problem, labels, statistics), info
 
     def with_labels(
         self,
@@ -141,7 +140,7 @@ class CollapsedGibbs(Sampler):
         structure = self.structure
         first_new, stop = (len(state.labels),) * 2 if span is None else span
         blocks = Blocks.of(structure, problem.data.blocks.rows.shape[1] - 1)
-        scan = lanewise(partial(scan_rows, blocks, arithmetic.available_dtype))
+        scan = lanewise(partial(scan_rows, blocks, arithmetic.odds_dtype))
         constants = self._constants(key, blocks, problem, state.hyper)
 
         def rebuild_and_scan(carry: tuple[Array, Array, Swept]) -> tuple[Array, Array, Swept]:
@@ -166,10 +165,8 @@ class CollapsedGibbs(Sampler):
             )
 
         means = state.parameters.means
-        blank, zero = (
-            Statistics(state.counts, means, structure.outer(means, means)),
-            jnp.zeros((), means.dtype),
-        )
+        blank = Statistics(state.counts, means, structure.outer(means, means))
+        zero = jnp.zeros((), means.dtype)
         start = np.True_, np.int32(0), Swept(state.labels, blank, zero, zero, zero)
         return lax.while_loop(lambda carry: carry[0], rebuild_and_scan, start)[2]
 

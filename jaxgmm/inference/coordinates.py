@@ -57,10 +57,8 @@ class ConjugateCoordinates:
         counts = jnp.exp(log_weights) * problem.data.total_weight
         sizes, n_columns = jnp.sqrt(counts + 1), means.shape[1]
         free = iter(position)
-        offsets, log_density = (
-            Parameters(*(next(free) if held is None else None for held in problem.fixed)),
-            0.0,
-        )
+        offsets = Parameters(*(next(free) if held is None else None for held in problem.fixed))
+        log_density = 0.0
         if offsets.log_weights is not None:
             log_shares = jnp.log(counts + place.hyper.concentration) + offsets.log_weights / sizes
             log_weights = jax.nn.log_softmax(log_shares)
@@ -79,9 +77,8 @@ class ConjugateCoordinates:
             powers = structure.bartlett_dofs(0 * dof, n_columns) - structure.width(n_columns) - 1
             log_density += (powers * log_diagonal).sum()
         whitener = whitener[order] if len(whitener) > 1 else whitener
-        parameters = Parameters(log_weights[order], means[order], whitener).replace_fixed(
-            problem.fixed
-        )
+        parameters = Parameters(log_weights[order], means[order], whitener)
+        parameters = parameters.replace_fixed(problem.fixed)
         log_density += conjugate.log_prior(structure, prior, place.hyper, problem.fixed, parameters)
         return parameters, log_density
 

@@ -91,13 +91,10 @@ class EM(Kernel):
 
     def is_thin(self, parameters: Parameters, problem: Problem) -> Bool[Array, ""]:
         """Whether a variance is no more than the data's rounding, or the ridge, could explain."""
-        least = self._least_variance(problem) + (
-            0 if problem.ridge is None else 1.01 * problem.ridge
-        )
-        return (
-            (self.structure.precision_diagonal(parameters.whitener) * least > 1)
-            & parameters.alive[:, None]
-        ).any()
+        ridge = 0 if problem.ridge is None else 1.01 * problem.ridge
+        precisions = self.structure.precision_diagonal(parameters.whitener)
+        is_below = precisions * (self._least_variance(problem) + ridge) > 1
+        return (is_below & parameters.alive[:, None]).any()
 
     def complete_prior(self) -> Prior | None:
         if self.prior and (

@@ -30,9 +30,7 @@ class Found(NamedTuple):
         return cls(states.parameters, np.where(sound, states.objective, -np.inf))
 
     def best_of_each(self, n_sets: int) -> "Found":
-        """From equal sets of consecutive runs."""
-        scores = self.scores.reshape(n_sets, -1)
-        return take(self, np.arange(n_sets) * scores.shape[1] + scores.argmax(1))
+        return take(self, best_of_each(self.scores, n_sets))
 
     def distinct(
         self, resolution: float, votes: Int[NDArray, " C"] | None = None, most: int = 256
@@ -55,6 +53,12 @@ class Found(NamedTuple):
             totals.append(votes[left[same]].sum())
             left = left[~same]
         return np.array(leaders, int), np.array(totals, int)
+
+
+def best_of_each(scores: Float[NDArray, " C"], n_sets: int) -> Int[NDArray, " n_sets"]:
+    """Where the highest score of each equal set of consecutive runs lies."""
+    sets = scores.reshape(n_sets, -1)
+    return np.arange(n_sets) * sets.shape[1] + sets.argmax(1)
 
 
 def start_em(driver: Driver, starts: Parameters, max_iter: int, tol: float) -> Checkpoint:
@@ -84,20 +88,16 @@ def draw_seeds(
     driver: Driver, key: random.Key, styles: Int[NDArray, " C"], n_alive: int | None = None
 ) -> Parameters:
     kernel = driver.kernel
-    chains = (
-        random.subkeys(key, len(styles)),
-        styles,
-        np.full_like(styles, n_alive or kernel.n_components),
-    )
+    sizes = np.full_like(styles, n_alive or kernel.n_components)
+    chains = random.subkeys(key, len(styles)), styles, sizes
     return driver.map(_seed_group, (kernel.structure, kernel.n_components), chains)
 
 
 def _seed_group(
     model: tuple[Structure, int], chains: tuple[Array, ...], problem: Problem
 ) -> Parameters:
-    return jax.vmap(partial(seed_parameters, *model), (problem.chain_axis, 0, 0, 0))(
-        problem, *chains
-    )
+    seed_each = jax.vmap(partial(seed_parameters, *model), (problem.chain_axis, 0, 0, 0))
+    return seed_each(problem, *chains)
 
 
 def map_problem(problem: Problem) -> Problem:

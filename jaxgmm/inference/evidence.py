@@ -17,7 +17,7 @@ from jaxgmm.inference.collapsed_sweep import UNASSIGNED
 from jaxgmm.inference.driver import Driver
 from jaxgmm.inference.sampler import prior_of
 from jaxgmm.inference.task import Task
-from jaxgmm.model.precision import TOLERANCE, Arithmetic, next_rung
+from jaxgmm.model.precision import SHORT_LADDER, TOLERANCE, Arithmetic, next_rung
 from jaxgmm.model.prior import HYPER_SHAPE, Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
@@ -66,7 +66,7 @@ def _run_populations(
     each = max(n_particles // N_POPULATIONS, 2)
     count = each * N_POPULATIONS
     require_memory(16 * count * task.n_rows, f"{count:,} particles", "Lower n_particles.")
-    driver = task.driver(count, "float64")
+    driver = task.driver(count, SHORT_LADDER)
     states = _prior_particles(driver, task.problem, count, rng)
     totals, seen, rung = np.zeros(N_POPULATIONS), 0, 0
     while seen < task.n_rows:

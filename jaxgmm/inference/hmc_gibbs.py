@@ -18,7 +18,7 @@ from jaxgmm.model import rows
 from jaxgmm.model.allocation import Drawn
 from jaxgmm.model.columns import Columns
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import Arithmetic, rounding_error
+from jaxgmm.model.precision import SHORT_LADDER, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem, find_kinds
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
@@ -58,7 +58,7 @@ class HMCGibbs(Sampler):
     shares_first_state = False
     can_jump = False
     # Leapfrog steps are float64 anyway, and a second compilation would cost more than the pass.
-    default_dtype = "float64"
+    large_run_ladder = SHORT_LADDER
 
     @classmethod
     def create(

@@ -58,7 +58,7 @@ class Kernel(ABC):
     shares_first_state: ClassVar[bool] = True
     """Whether first states differ only by their parameters, so that nothing needs compiling."""
     can_share_rows: ClassVar[bool] = True
-    default_dtype: ClassVar[str | None] = None
+    large_run_ladder: ClassVar[precision.Ladder] = precision.LADDERS[None]
     small_run_ladder: ClassVar[precision.Ladder] = precision.SHORT_LADDER
 
     def __post_init__(self) -> None:

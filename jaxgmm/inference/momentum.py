@@ -9,7 +9,7 @@ import numpy as np
 from jaxgmm.inference.em import EM, EMState, Momentum, Status
 from jaxgmm.inference.kernel import Info
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import Arithmetic
+from jaxgmm.model.precision import TOLERANCE, Arithmetic
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import select
@@ -54,7 +54,8 @@ class MomentumEM(EM):
             momentum=Momentum(anchor, np.int32(0), np.False_),
         )
         is_undone = is_ahead & ~(has_risen & is_running)
-        error = jnp.where(is_undone, 0, info.rounding_error)
+        # An undone step is no reason for finer arithmetic, nor for coarser.
+        error = jnp.where(is_undone, TOLERANCE, info.rounding_error)
         return select(is_undone, afresh, onward), info._replace(rounding_error=error)
 
     def runs_briefly(self, n_rows: int, n_columns: int, n_chains: int) -> bool:

@@ -127,9 +127,8 @@ def read_function(function: Callable, n_components: int, n_columns: int) -> Func
             [np.zeros(s.free_shape) for s in plain.sites]
         )
     text = re.sub("0x[0-9a-f]+", "", str(traced)).encode()
-    digest = hashlib.sha256(
-        b"".join([text, *(np.asarray(c).tobytes() for c in traced.consts)])
-    ).digest()
+    constants = b"".join(np.asarray(constant).tobytes() for constant in traced.consts)
+    digest = hashlib.sha256(text + constants).digest()
     return _with_symmetry(replace(plain, fingerprint=digest))
 
 

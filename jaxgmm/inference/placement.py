@@ -16,7 +16,7 @@ from jaxgmm.model.data import Spread, pad_blocks
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile, cpu_count
-from jaxgmm.numerics.arrays import ceil_div
+from jaxgmm.numerics.arrays import ceil_div, take
 from jaxgmm.numerics.programs import Program, device_memory_errors
 from jaxgmm.shapes import PyTree
 
@@ -138,6 +138,11 @@ def gather_from_hosts(tree: PyTree) -> PyTree:
     """Every process's arrays, stacked, at full precision."""
     with jax.enable_x64(True):
         return multihost_utils.process_allgather(tree)
+
+
+def agreed(tree: PyTree, devices: Sequence[jax.Device] | None) -> PyTree:
+    """The first host's values: all must decide alike, even if their hardware rounds differently."""
+    return take(gather_from_hosts(tree), 0) if spans_hosts(devices) else tree
 
 
 def _sharded(

@@ -1,17 +1,18 @@
 """Merge away spare components, which Gibbs steps would take of the order of N sweeps to empty."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgmm.inference import rearrange
 from jaxgmm.inference.em import EM, EMState
-from jaxgmm.inference.em_runs import Found
+from jaxgmm.inference.em_runs import Found, best_of_each
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.problem import Problem
-from jaxgmm.numerics.arrays import stack, take
+from jaxgmm.numerics.arrays import concatenate, stack, take
 from jaxgmm.shapes import Float, NDArray
 
 _SPARSE_CONCENTRATION = 0.5
@@ -50,14 +51,16 @@ def priced(states: EMState, price: float) -> Float[NDArray, " C"]:
     return np.where(np.isfinite(Found.of(states).scores), scores, -np.inf)
 
 
-def prune(start: Parameters, polisher: Polisher, price: float) -> EMState:
-    """The best optimum found for each number of components, going down while that helps."""
-    levels, scores, proposals = [], [], take(start, None)
+def prune(starts: Parameters, polisher: Polisher, price: float) -> list[EMState]:
+    """From each start, the best optimum found for each count, going down while that helps."""
+    n_paths, levels, scores, proposals = len(starts.means), [], [], starts
     while True:
         states = polisher.run(proposals)
-        scores.append(priced(states, price).max())
-        levels.append(take(states, priced(states, price).argmax()))
+        best = best_of_each(priced(states, price), n_paths)
+        levels.append(take(states, best))
+        scores.append(priced(levels[-1], price))
         current = levels[-1].parameters
-        if current.alive.sum() == 1 or np.argmax(scores) < len(scores) - _PATIENCE:
-            return stack(levels)
-        proposals = rearrange.merges(polisher.structure, current, _MERGES_TRIED)
+        if current.alive[0].sum() == 1 or np.argmax(scores, 0).max() < len(scores) - _PATIENCE:
+            return [take(stack(levels), (slice(None), path)) for path in range(n_paths)]
+        merge = partial(rearrange.merges, polisher.structure, count=_MERGES_TRIED)
+        proposals = concatenate([merge(take(current, path)) for path in range(n_paths)])

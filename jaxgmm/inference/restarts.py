@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.inference.driver import Driver
-from jaxgmm.inference.em import EMState, Status
+from jaxgmm.inference.em import EM, EMState, Status
 from jaxgmm.inference.em_runs import Found, advance_em, draw_seeds, run_em, start_em
+from jaxgmm.inference.placement import agreed
 from jaxgmm.inference.search import Search
 from jaxgmm.inference.seeding import N_STYLES, SEEDINGS
 from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import LADDERS
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, stack, take
 from jaxgmm.shapes import Array, Float, Int, NDArray
@@ -43,9 +45,9 @@ def list_optima(
     ]
 
 
-def _columns(optima: list[Optimum]) -> tuple[EMState, tuple[NDArray, ...], Int[NDArray, " C"]]:
+def _merged(optima: list[Optimum], total_weight: float) -> list[Optimum]:
     states, histories, votes = zip(*optima, strict=True)
-    return stack(states), histories, np.array(votes)
+    return list_optima(stack(states), histories, total_weight, np.array(votes))
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,16 @@ class Restarts:
             found, votes = concatenate([found, met]), np.r_[votes, np.zeros(len(met.scores), int)]
         return self._finish(search, found, votes)
 
+    def is_propped_up(self, optimum: Optimum) -> bool:
+        """Whether only a ridge kept this run from collapsing. Such runs score highest."""
+        em, problem = self.task.kernel, self.task.problem
+        assert isinstance(em, EM)
+        return problem.ridge is not None and bool(em.is_thin(optimum.state.parameters, problem))
+
     def _improve(
         self, search: Search, driver: Driver, optima: list[Optimum], key: random.Key
     ) -> list[Optimum]:
-        states, _, votes = _columns(optima)
+        states, votes = stack([o.state for o in optima]), [o.n_restarts for o in optima]
         if search.agree(np.repeat(states.objective, votes)):
             return optima
         # Scored afresh, as the search's own prior puts its scores on another scale.
@@ -98,8 +106,7 @@ class Restarts:
         if not len(leaders):
             return optima
         more = self._climb(driver, take(met.parameters, leaders), np.zeros(len(leaders), int))
-        states, histories, votes = _columns(optima + more)
-        return list_optima(states, histories, self.task.total_weight, votes)
+        return _merged(optima + more, self.task.total_weight)
 
     def _finish(self, search: Search, found: Found, votes: Int[NDArray, " C"]) -> list[Optimum]:
         """Continue the best distinct results on all rows; if those all collapse, the next best."""
@@ -121,24 +128,26 @@ class Restarts:
             return self._climb(driver, starts, votes)
         checkpoint = start_em(driver, starts, self.max_iter, self.tol)
         checkpoint, heat, _ = advance_em(driver, checkpoint, n_steps, self.progress)
-        leaders, votes = Found.of(checkpoint.states).distinct(
-            _SAME_GAIN * self.task.total_weight, votes
-        )
-        is_running = checkpoint.states.status[leaders] == Status.RUNNING
-        stays = ~is_running | (is_running.cumsum() <= _SURVIVORS)
-        if not stays.any():
-            return []
-        checkpoint, rest, _ = advance_em(
-            driver, checkpoint.of_chains(leaders[stays]), self.max_iter + 1 - n_steps, self.progress
-        )
-        histories = np.hstack([heat[leaders[stays]], rest])
-        return list_optima(checkpoint.states, histories, self.task.total_weight, votes[stays])
+        states, weight = agreed(checkpoint.states, self.task.devices), self.task.total_weight
+        leaders, votes = Found.of(states).distinct(_SAME_GAIN * weight, votes)
+        is_running = states.status[leaders] == Status.RUNNING
+        waits = is_running & (is_running.cumsum() > _SURVIVORS)
+        optima: list[Optimum] = []
+        for goes in filter(np.any, (~waits, waits)):
+            runs, n_left = leaders[goes], self.max_iter + 1 - n_steps
+            end, rest, _ = advance_em(driver, checkpoint.of_chains(runs), n_left, self.progress)
+            optima += list_optima(end.states, np.hstack([heat[runs], rest]), weight, votes[goes])
+            # A run that is about to collapse tends to lead, and must not keep a sound one out.
+            all_sound = np.isfinite(Found.of(end.states).scores).all()
+            if all_sound and not any(map(self.is_propped_up, optima)):
+                break
+        return _merged(optima, weight) if optima else []
 
     def _driver(self, n_runs: int) -> Driver:
         # Among many restarts some collapse, which float32 cannot tell from its own rounding; nor
         # can it resolve a very fine tolerance.
         exacting = self.tol > 0 and (self.task.is_small(n_runs, 2**17) or self.tol < 1e-9)
-        return self.task.driver(n_runs, "float64" if exacting else None)
+        return self.task.driver(n_runs, LADDERS["float64"] if exacting else None)
 
     def _climb(
         self, driver: Driver, starts: Parameters, votes: Int[NDArray, " C"] | None = None

@@ -12,6 +12,7 @@ from jaxgmm.inference.driver import Checkpoint, Driver, Schedule
 from jaxgmm.inference.em import EMState
 from jaxgmm.inference.em_runs import map_problem, run_em
 from jaxgmm.inference.momentum import MomentumEM
+from jaxgmm.inference.placement import agreed
 from jaxgmm.inference.pruning import Polisher
 from jaxgmm.inference.sampler import Draw, Sampler
 from jaxgmm.inference.search import LONG_RUN, Search
@@ -77,7 +78,7 @@ class Job:
         progress: bool | None,
     ) -> Trace:
         self.require_possible(n_warmup, n_draws)
-        start_key, chain_key = random.subkeys(self.task.agreed_key(key), 2)
+        start_key, chain_key = random.subkeys(agreed(key, self.task.devices), 2)
         driver = self.task.driver(self.n_chains)
         if start is None:
             with ThreadPoolExecutor(1) as background:
@@ -128,7 +129,8 @@ class Job:
         def run(starts: Parameters) -> EMState:
             if search.is_whole:
                 return search.states(starts, LONG_RUN)
-            return run_em(driver(), starts, n_steps, 0.02 / task.total_weight).checkpoint.states
+            outcome = run_em(driver(), starts, n_steps, 0.02 / task.total_weight)
+            return agreed(outcome.checkpoint.states, task.devices)
 
         return Polisher(run, em.structure, task.total_weight)
 

@@ -12,7 +12,7 @@ from jaxgmm.inference.em import EM, EMState
 from jaxgmm.inference.em_runs import Found, draw_seeds, map_problem, run_em
 from jaxgmm.inference.kernel import Kernel
 from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.placement import gather_from_hosts, is_local, place, spans_hosts
+from jaxgmm.inference.placement import agreed, is_local, place, spans_hosts
 from jaxgmm.inference.pool import pool_size, sample_rows
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
@@ -34,7 +34,7 @@ MODE_MARGIN = 15
 """An optimum more than this far below the best holds no posterior mass to speak of."""
 
 SHORT_RUN = Stopping(30, 1e-5)
-LONG_RUN = Stopping(150, 1e-7)
+LONG_RUN = Stopping(60, 1e-7)
 
 _BUDGET_NANOSECONDS = 1.2e9
 _LINEAGES = 3
@@ -161,8 +161,7 @@ class Search:
 
     def states(self, starts: Parameters, stopping: Stopping = SHORT_RUN) -> EMState:
         states = run_em(self._driver(len(starts.means)), starts, *stopping).checkpoint.states
-        # Hosts must take the same decisions, even if their hardware rounds differently.
-        return take(gather_from_hosts(states), 0) if spans_hosts(self.devices) else states
+        return agreed(states, self.devices)
 
     def _driver(self, count: int) -> Driver:
         """Sized by the first batch of runs. Later batches reuse its compiled loop."""

@@ -58,17 +58,14 @@ def seed_parameters(
     means = means if problem.kinds is None else means[jnp.argsort(order)]
     columns = problem.columns
     # A row lies about twice as far from a seed, in variance, as from its cluster's centre.
-    within = ((x - means[owners].T) ** 2 * weights).sum(
-        1
-    ) / weights.sum() / 2 + columns.resolution**2 / 12
+    to_seeds = ((x - means[owners].T) ** 2 * weights).sum(1) / weights.sum()
+    within = to_seeds / 2 + columns.resolution**2 / 12
     variance = structure.average_columns(jnp.where(style == 3, columns.variance, within))
     diagonal = 1 / jnp.sqrt(jnp.where(variance > 0, variance, 1))
     n_groups = len(structure.pool_components(np.ones(n_components)))
     whitener = structure.from_diagonal(jnp.tile(diagonal, (n_groups, 1)))
-    log_weights = jnp.where(np.arange(n_components) < n_alive, -jnp.log(n_alive), DEAD).astype(
-        x.dtype
-    )
-    return Parameters(log_weights, means, whitener).replace_fixed(problem.fixed)
+    log_weights = jnp.where(np.arange(n_components) < n_alive, -jnp.log(n_alive), DEAD)
+    return Parameters(log_weights.astype(x.dtype), means, whitener).replace_fixed(problem.fixed)
 
 
 def _some_rows(
@@ -76,9 +73,7 @@ def _some_rows(
 ) -> tuple[Float[Array, "D M"], Float[Array, " M"], Int[Array, " M"] | None]:
     blocks = data.blocks
     weights = blocks.rows[:, 0] if blocks.weights is None else blocks.weights
-    if (
-        blocks.gaps is not None
-    ):  # a missing cell reads as the column's mean, which makes a poor seed
+    if blocks.gaps is not None:  # a missing cell reads as the column's mean: a poor seed
         weights = weights / (1 + 10 * blocks.gaps.count[:, None])
     x = jnp.swapaxes(blocks.rows[:, 1:], 0, 1)
     parts = jax.tree.map(lambda a: a.reshape(*a.shape[:-2], -1), (x, weights, blocks.labels))

@@ -60,8 +60,9 @@ def find_starts(
     modes, keeps = None, own_scores >= floor
     if len(best.means) > 1:
         states = polisher.run(best)
-        if len(leaders := _leaders(Found.of(states))):
-            best, modes = take(states.parameters, leaders), _modes(states, leaders)
+        polished = Found.of(states)
+        if len(leaders := _leaders(polished)):
+            best, modes = take(polished.parameters, leaders), _modes(states, polished.scores)
         keeps &= search.is_whole  # otherwise only the polished optima are known to be good
     fallback = n_chains + np.arange(n_chains) % len(best.means)
     chosen = take(concatenate([own, best]), np.where(keeps, np.arange(n_chains), fallback))
@@ -71,14 +72,14 @@ def find_starts(
 def _pruned(starts: Parameters, n_chains: int, problem: Problem, polisher: Polisher) -> Starts:
     """Share the chains among the paths of merges that end near the best."""
     price = pruning.component_price(polisher, problem)
-    paths = [pruning.prune(take(starts, i), polisher, price) for i in range(len(starts.means))]
+    paths = pruning.prune(starts, polisher, price)
     levels = [Found(path.parameters, pruning.priced(path, price)) for path in paths]
     ends = concatenate([path.best_of_each(1) for path in levels])
     floor = ends.scores.max() - MODE_MARGIN
     good = np.flatnonzero(ends.scores >= floor)
     chosen = take(ends.parameters, np.resize(good, n_chains))
     ancestry = _ancestry(chosen, ends.scores, floor, n_chains - len(good))
-    return Starts(chosen, ancestry, _modes(concatenate(paths), _leaders(concatenate(levels))))
+    return Starts(chosen, ancestry, _modes(concatenate(paths), concatenate(levels).scores))
 
 
 def _leaders(
@@ -88,11 +89,15 @@ def _leaders(
     return leaders[found.scores[leaders] >= found.scores.max() - margin]
 
 
-def _modes(states: EMState, leaders: Int[NDArray, " modes"]) -> Modes | None:
+def _modes(states: EMState, scores: Float[NDArray, " C"]) -> Modes | None:
+    leaders = _leaders(Found(states.parameters, scores))
     if len(leaders) < 2:
         return None
-    # Always the same number of slots, so that the sweep's compiled shape is the same.
-    return take(Modes(states.parameters, states.log_likelihood), np.resize(leaders, MOST_MODES))
+    # Always the same number of slots, so that the sweep's compiled shape is the same. Spare ones
+    # go to the highest modes, between which most jumps happen.
+    is_high = scores[leaders] >= scores[leaders[1]] - 2
+    slots = np.r_[leaders, np.resize(leaders[is_high], MOST_MODES - len(leaders))]
+    return take(Modes(states.parameters, states.log_likelihood), slots)
 
 
 def _ancestry(

@@ -12,7 +12,7 @@ from jaxgmm.inference.pool import pool_size, sample_rows
 from jaxgmm.inference.search import Search
 from jaxgmm.model.columns import Moments, column_moments, describe_columns
 from jaxgmm.model.covariance import STRUCTURES
-from jaxgmm.model.precision import LADDERS
+from jaxgmm.model.precision import LADDERS, Ladder
 from jaxgmm.model.prior import NO_CONCENTRATION
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
@@ -93,20 +93,20 @@ class Task:
             )
         return replace(self, problem=self.problem._replace(prior=prior), n_dead=n_dead)
 
-    def driver(self, n_runs: int, dtype: str | None = None) -> Driver:
+    def driver(self, n_runs: int, ladder: Ladder | None = None) -> Driver:
+        """The user's dtype overrides `ladder`, which overrides the kernel's own."""
         placement = place(self.kernel, self.rows.values.shape, n_runs, self.devices)
-        dtype = self.dtype or dtype or self.kernel.default_dtype
-        is_small = dtype is None and self.is_small(n_runs, 2**14)
-        ladder = self.kernel.small_run_ladder if is_small else LADDERS[dtype]
+        if self.dtype is not None:
+            ladder = LADDERS[self.dtype]
+        elif ladder is None:
+            is_small = self.is_small(n_runs, 2**14)
+            ladder = self.kernel.small_run_ladder if is_small else self.kernel.large_run_ladder
         return Driver(self.kernel, placement.load(self.problem, self.rows), placement, ladder)
 
     def search(self, key: random.Key) -> Search:
         return Search.create(
             self.kernel, self.problem, self.overview, key, self.devices, self.n_alive
         )
-
-    def agreed_key(self, key: random.Key) -> random.Key:
-        return gather_from_hosts(key)[0] if spans_hosts(self.devices) else key
 
 
 def _join_hosts(kernel: Kernel, rows: Table) -> tuple[Table, Table, Moments, np.ndarray]:

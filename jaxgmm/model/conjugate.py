@@ -78,9 +78,8 @@ def draw(
         # here, it stays finite, and is still far too wide ever to claim a row.
         least = 0.3 * jnp.log(jnp.finfo(log_masses.dtype).tiny.item())
         chi = jnp.exp(jnp.maximum(log_half_chi_squares, jnp.maximum(least, -60)) / 2) * 2**0.5
-        whitener = structure.stretch(
-            structure.whitener(conditional.scale), chi, normals[1]
-        )  # Bartlett
+        # Bartlett's decomposition.
+        whitener = structure.stretch(structure.whitener(conditional.scale), chi, normals[1])
     offsets = structure.unwhiten(
         whitener, jnp.sqrt(conditional.mean_variance)[:, None] * normals[0]
     )
@@ -97,9 +96,8 @@ def mode(structure: Structure, conditional: Conditional, fixed: Parameters) -> P
     divisor += structure.pool_counts(means_drawn, n_columns)
     masses = jnp.maximum(conditional.concentration - 1, 1e-30)
     whitener = structure.whitener(conditional.scale / structure.expand(divisor))
-    return Parameters(jnp.log(masses / masses.sum()), conditional.mean, whitener).replace_fixed(
-        fixed
-    )
+    log_weights = jnp.log(masses / masses.sum())
+    return Parameters(log_weights, conditional.mean, whitener).replace_fixed(fixed)
 
 
 def squared_offsets(
@@ -128,10 +126,9 @@ def log_prior(
     total = jnp.where(alive, each, 0).sum()
     if fixed.whitener is None:
         power = (prior.dof + structure.width(n_columns) + 1) / structure.multiplicity(n_columns)
-        traces = (structure.precision(parameters.whitener) * hyper.scale).reshape(
-            len(log_determinant), -1
-        )
-        groups = power * log_determinant - small_sum(traces) / 2
+        products = structure.precision(parameters.whitener) * hyper.scale
+        traces = small_sum(products.reshape(len(log_determinant), -1))
+        groups = power * log_determinant - traces / 2
         if prior.scale_rate is not None:
             groups += prior.dof / 2 * small_sum(jnp.log(structure.diagonal(hyper.scale)))
         total += jnp.where(structure.pool_components(alive) > 0, groups, 0).sum()

@@ -106,13 +106,11 @@ def fill_rows(
     """Fill each cell from its row's one component; `noise(j)` gives normals for column j."""
 
     def fill(j: Array, slopes: Array, sds: Array, rows: Array) -> Array:
-        values = matmul(slopes.astype(rows.dtype), rows) + sds.astype(rows.dtype)[:, None] * noise(
-            j
-        )
+        values = matmul(slopes.astype(rows.dtype), rows)
+        values += sds.astype(rows.dtype)[:, None] * noise(j)
         if origin is not None:
-            values += (origin[:, j - 1] - (slopes[:, 1:] * origin).sum(1)).astype(rows.dtype)[
-                :, None
-            ]
+            shifts = origin[:, j - 1] - (slopes[:, 1:] * origin).sum(1)
+            values += shifts.astype(rows.dtype)[:, None]
         return rows.at[j].set((shares * values).sum(0))
 
     return _in_reverse(regressions, fill, rows)

@@ -104,19 +104,14 @@ def standard_prior(
     mean = units.centre if prior.mean is None else prior.mean
     # The variance of the error made by rounding to the data's resolution.
     floor = xp.maximum(structure.average_columns(columns.resolution**2) / 12, 1e-30)
-    floor = xp.where(
-        structure.average_columns(columns.variance) > 0, floor, 1e-6
-    )  # a constant column
+    variance = structure.average_columns(columns.variance)
+    floor = xp.where(variance > 0, floor, 1e-6)  # a constant column has no resolution
     if "covariances" in fixed:
         scale, scale_rate = structure.from_diagonal(floor), None  # never read
     elif prior.scale is None:
-        typical = xp.maximum(structure.average_columns(columns.variance), 1e-12) / n_components ** (
-            2 / n_columns
-        )
-        scale, scale_rate = (
-            structure.from_diagonal(xp.maximum(typical, floor)),
-            HYPER_SHAPE / typical,
-        )
+        typical = xp.maximum(variance, 1e-12) / n_components ** (2 / n_columns)
+        scale = structure.from_diagonal(xp.maximum(typical, floor))
+        scale_rate = HYPER_SHAPE / typical
     else:
         dense = prior.scale if np.ndim(prior.scale) == 2 else prior.scale * np.eye(n_columns)
         scale, scale_rate = units.standardise_matrix(structure, dense), None

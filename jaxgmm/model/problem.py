@@ -92,9 +92,8 @@ def find_kinds(
     ]
     if table.labels is None and all((part == part[0]).all() for part in parts):
         return None
-    kinds = np.unique(
-        np.hstack([np.zeros((n_components, 1)), *parts]), axis=0, return_inverse=True
-    )[1].ravel()
+    traits = np.hstack([np.zeros((n_components, 1)), *parts])
+    kinds = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
     components = np.arange(n_components)
     return np.where(
         np.isin(components, [] if table.labels is None else table.labels), -1 - components, kinds

@@ -59,9 +59,7 @@ class Fit(Mixture):
             raise SingularError(explain_failure(task))
         em, units = task.kernel, task.problem.columns.units
         assert isinstance(em, EM)
-        n_parameters = (replace(em, n_components=task.n_alive) if task.n_dead else em).n_parameters(
-            len(units.scale)
-        )
+        n_parameters = replace(em, n_components=task.n_alive).n_parameters(len(units.scale))
 
         def one(optimum: Optimum, runners_up: tuple[Fit, ...] = ()) -> Fit:
             return cls(

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxgmm.analysis import criteria, partitions, predictive
+from jaxgmm.analysis import criteria, partitions
 from jaxgmm.analysis.alignment import find_orders, reorder
 from jaxgmm.analysis.convergence import assess
 from jaxgmm.analysis.diagnosis import ConvergenceWarning, Diagnosis, diagnose, quick_faults
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.quantities import Quantity, component_quantities
+from jaxgmm.analysis.quantities import Quantity, component_quantities, density_probes
 from jaxgmm.inference.sampler import Transition
 from jaxgmm.inference.sampling import Job, Trace
 from jaxgmm.model.parameters import Parameters
@@ -25,7 +25,7 @@ from jaxgmm.results import arviz_export, text
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.model import read_only
-from jaxgmm.results.summary import Row, Summary, describe_prior
+from jaxgmm.results.summary import Row, Summary, describe_occupancy, describe_prior
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 
@@ -144,9 +144,8 @@ class Posterior(Mixtures):
     def resume(self, n_draws: int, *, progress: bool | None = None) -> "Posterior":
         """A new posterior with `n_draws` more in each chain, as if the run had never stopped."""
         n_draws = as_count(n_draws, "n_draws")
-        return Posterior(self._job, self._job.resume(self._trace, n_draws, progress)).checked(
-            self.n_draws + n_draws
-        )
+        trace = self._job.resume(self._trace, n_draws, progress)
+        return Posterior(self._job, trace).checked(self.n_draws + n_draws)
 
     def plain_faults(self) -> list[str]:
         """What a cheap look shows to be wrong; `diagnose` looks at everything."""
@@ -201,7 +200,7 @@ class Posterior(Mixtures):
     def _summary(self) -> Summary:
         job, trace = self._job, self._trace
         order = np.arange(self.n_chains) if trace.ancestry is None else trace.ancestry.order
-        probes = self._probes()
+        probes = density_probes(self._ensemble, job.task.overview.values)
 
         def measure(quantity: Quantity) -> tuple:
             convergence = assess(quantity.draws, order)
@@ -215,7 +214,7 @@ class Posterior(Mixtures):
         diagnosis = diagnose(
             convergences, label_free, trace.draws, self._n_parameters, trace.ancestry
         )
-        notes = self._occupancy_notes()
+        notes = describe_occupancy(self.occupied)
         if job.kernel.prior_is_function:
             notes.append("Prior: a NumPyro function.")
         else:
@@ -227,38 +226,6 @@ class Posterior(Mixtures):
         return Summary(
             repr(self), {name: row for name, _, row in measured[len(probes) :]}, notes, diagnosis
         )
-
-    def _probes(self) -> list[Quantity]:
-        """The mixture's density at a few typical rows, which no labelling affects."""
-        rows = self._job.task.overview.values
-        rows = np.where(
-            np.isnan(rows[:: len(rows) // 4 + 1]),
-            self._ensemble.units.centre,
-            rows[:: len(rows) // 4 + 1],
-        )
-        logs = predictive.member_log_densities(self._ensemble, rows).reshape(
-            self.n_chains, self.n_draws, -1
-        )
-        return [Quantity(f"log_density[probe {i}]", logs[..., i]) for i in range(len(rows))]
-
-    def _occupancy_notes(self) -> list[str]:
-        shares = (
-            np.bincount(self.n_occupied.ravel(), minlength=self.n_components + 1)
-            / self.n_occupied.size
-        )
-        if shares[-1] == 1:
-            return []
-        counts = ", ".join(
-            f"{count} in {shares[count]:.0%}" for count in np.flatnonzero(shares >= 0.005)
-        )
-        hidden = int((self.occupied.mean((0, 1)) < 0.5).sum())
-        note = (
-            f"Occupied components: {counts} of draws. "
-            "Means and sds describe the draws in which their component holds rows."
-        )
-        return [
-            note + f" Left out as usually empty: {text.count(hidden, 'component')}." * (hidden > 0)
-        ]
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         job, task = self._job, self._job.task

@@ -15,6 +15,7 @@ from jaxgmm.model.covariance import Structure
 from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.results import text
+from jaxgmm.shapes import Bool, NDArray
 
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
 _SHOWN_ROWS = 120
@@ -150,3 +151,19 @@ def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> st
     else:
         parts.append("fixed covariances")
     return f"Prior: {', '.join(parts)}."
+
+
+def describe_occupancy(occupied: Bool[NDArray, "C S K"]) -> list[str]:
+    """A note, unless every component holds rows in every draw."""
+    if occupied.all():
+        return []
+    sizes = occupied.sum(-1).ravel()
+    shares = np.bincount(sizes) / len(sizes)
+    counts = ", ".join(f"{size} in {shares[size]:.0%}" for size in np.flatnonzero(shares >= 0.005))
+    note = (
+        f"Occupied components: {counts} of draws. "
+        "Means and sds describe the draws in which their component holds rows."
+    )
+    if hidden := int((occupied.mean((0, 1)) < 0.5).sum()):
+        note += f" Left out as usually empty: {text.count(hidden, 'component')}."
+    return [note]
