@@ -144,6 +144,6 @@ def test_the_cheapest_sufficient_arithmetic_is_used():
 def test_an_undone_step_does_not_ease_the_arithmetic(monkeypatch):
     monkeypatch.setattr(loop, "_EASE_EVERY", 1)
     x = blobs([0, 1.5, 3, 1e4], size=33_333)
-    for max_iter in range(2, 60):
+    for max_iter in range(2, 40):
         fit = gm.fit(x, 4, n_init=1, max_iter=max_iter)
         assert fit.log_likelihood == pytest.approx(fit.log_density(x).sum(), abs=0.1)

@@ -34,7 +34,8 @@ def find_orders(
     """
     size = ensemble.n_components
     n_points = int(np.clip(32 * size, 128, 1024))
-    group_size = max(2**17 // (n_points * size), 1)
+    n_features = ensemble.structure.n_features(ensemble.n_columns)
+    group_size = max(2**17 // (max(n_points, n_features // 4) * size), 1)
     n_reference = min(_REFERENCE_DRAWS, max(2**24 // (n_points * size), 16), ensemble.size)
     chosen = np.linspace(0, ensemble.size - 1, n_reference).round().astype(int)
     sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)

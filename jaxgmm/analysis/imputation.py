@@ -8,10 +8,8 @@ from jaxgmm.analysis import predictive
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.tiles import Query, tiles
 from jaxgmm.model import gaps, rows
-from jaxgmm.model.allocation import Drawn
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Block
-from jaxgmm.model.precision import Arithmetic
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
 from jaxgmm.shapes import Array, Float, NDArray
@@ -52,11 +50,6 @@ def _expected_rows(structure: Structure, scorer: rows.Scorer, block: Block) -> F
     return jnp.sum(scored.scores.probabilities[:, None] * filled[:, 1:], 0)
 
 
-def _prepare_draw(structure: Structure, arithmetic: Arithmetic, member: tuple) -> tuple:
-    parameters, key = member
-    return rows.make_scorer(structure, arithmetic, parameters), Drawn(key)
-
-
 def _drawn_rows(structure: Structure, prepared: tuple, block: Block) -> Float[Array, "D B"]:
     scorer, allocation = prepared
     scored = rows.score(structure, scorer, block)
@@ -64,4 +57,4 @@ def _drawn_rows(structure: Structure, prepared: tuple, block: Block) -> Float[Ar
 
 
 _EXPECTED = Query(rows.make_scorer, _expected_rows, predictive.add_members)
-_DRAWN = Query(_prepare_draw, _drawn_rows, predictive.keep_members)
+_DRAWN = Query(predictive.prepare_draw, _drawn_rows, predictive.keep_members)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from scipy import sparse
 from scipy.special import xlogy
 
 from jaxgmm.analysis import predictive
@@ -38,19 +39,17 @@ def coclustering(ensemble: Ensemble, table: Table) -> Float[NDArray, "N N"]:
 def partition(ensemble: Ensemble, table: Table, term: Term) -> Int[NDArray, " N"]:
     """A local search over partitions, scored against sampled labellings. `ensemble` is aligned."""
     count, size = len(table.values), ensemble.n_components
-    sample = ensemble.thinned(
-        int(np.clip(2e7 / count, 100, 10_000 if count <= _FEW_ROWS else 1000))
-    )
-    rng, labellings, totals = np.random.default_rng(0), [], np.zeros((count, size))
-    for probabilities in _memberships(sample, table):
-        totals += probabilities.sum(1)
-        passed = probabilities.cumsum(2)[..., :-1] < rng.random((*probabilities.shape[:2], 1))
-        labellings.append(passed.sum(2, dtype=np.int16))
+    work = count * max(50, size * ensemble.structure.n_features(ensemble.n_columns) / 30)
+    sample = ensemble.thinned(int(np.clip(1e9 / work, 100, 10_000 if count <= _FEW_ROWS else 1000)))
+    labellings = predictive.member_labels(sample, table.values, np.zeros(2, np.uint32))
+    if table.labels is not None:
+        labellings[table.labels >= 0] = table.labels[table.labels >= 0, None]
     # Rows that hold nothing would each form a cluster of their own.
     weights = ~table.missing.all(1) * (np.ones(count) if table.weights is None else table.weights)
-    search = _Search(np.hstack(labellings), weights, size, term)
+    search = _Search(labellings, weights, size, term)
+    totals = search.add_over_draws(np.tile(np.eye(size), (sample.size, 1, 1)))
     n_other_starts = 8 if count <= _FEW_ROWS else 3 if count < 2000 else 0
-    others = search.labellings.T[np.linspace(0, sample.size - 1, n_other_starts).astype(int)]
+    others = labellings.T[np.linspace(0, sample.size - 1, n_other_starts).astype(int)]
     best = min(
         (search.descend(start.astype(int)) for start in [totals.argmax(1), *others]),
         key=search.loss,
@@ -87,6 +86,18 @@ class _Search:
         self.labellings, self.weights, self.size, self.term = labellings, weights, size, term
         self.draws = np.arange(labellings.shape[1])
 
+    def add_over_draws(self, values: Float[NDArray, "S K W"]) -> Float[NDArray, "N W"]:
+        """For each row, the sum of the values of the components that it was drawn into."""
+        n_draws, values = len(self.draws), values.reshape(-1, values.shape[2])
+        result = np.empty((len(self.labellings), values.shape[1]))
+        for first in range(0, len(result), step := _PIECE_VALUES // n_draws):
+            cells = self.labellings[first : first + step] + self.size * self.draws
+            parts = np.ones(cells.size), cells.ravel(), np.arange(len(cells) + 1) * n_draws
+            result[first : first + step] = (
+                sparse.csr_array(parts, (len(cells), len(values))) @ values
+            )
+        return result
+
     def loss(self, labels: Int[NDArray, " N"]) -> float:
         overlaps = self._overlaps(labels)
         return self.term(overlaps[0].sum(0)).sum() - 2 * self.term(overlaps).sum() / len(overlaps)
@@ -117,10 +128,8 @@ class _Search:
         sizes, overlaps = sizes[live], overlaps[..., live]
         own = np.searchsorted(live, labels) % len(live)
         joining, staying = (self.term(overlaps + 1 - d) - self.term(overlaps - d) for d in (0, 1))
-        costs, current = np.zeros((len(labels), len(live))), np.zeros(len(labels))
-        for s, column in enumerate(self.labellings.T):
-            costs += joining[s].take(column, axis=0)
-            current += staying[s][column, own]
+        costs = self.add_over_draws(joining)
+        current = sum(staying[s][column, own] for s, column in enumerate(self.labellings.T))
         costs = self.term(sizes + 1) - self.term(sizes) - 2 * costs / len(self.draws)
         current = (self.term(sizes) - self.term(sizes - 1))[own] - 2 * current / len(self.draws)
         costs[np.arange(len(labels)), own] = np.inf

@@ -9,14 +9,15 @@ from jax.scipy.special import gammaincc, gammaln
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.tiles import Query, tiles
 from jaxgmm.model import rows, student
-from jaxgmm.model.allocation import Scores, normalise
+from jaxgmm.model.allocation import Drawn, Scores, normalise
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Block
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.student import Students
-from jaxgmm.shapes import Array, Float, NDArray, PyTree
+from jaxgmm.numerics import random
+from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
 def log_density(
@@ -55,6 +56,17 @@ def member_memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[ND
     return result
 
 
+def member_labels(
+    ensemble: Ensemble, x: Float[NDArray, "N D"], key: random.Key
+) -> Int[NDArray, "N S"]:
+    """A component for each row, drawn under each member of a flat ensemble."""
+    result = np.empty((len(x), ensemble.size), np.int16)
+    keyed = ensemble.parameters, random.subkeys(key, ensemble.size)
+    for members, part, values in tiles(_EACH_LABEL, ensemble, x, keyed):
+        result[part, members[0] : members[-1] + 1] = values[:, : len(members)].round()
+    return result
+
+
 def row_pieces(ensemble: Ensemble, n_rows: int) -> list[slice]:
     """Pieces for which one value per member and row fits comfortably in memory."""
     size = max(2**23 // ensemble.size, 8)
@@ -74,6 +86,11 @@ def add_members(values: Float[Array, "S W B"], real: Array) -> Float[Array, "W B
 
 def keep_members(values: Array, real: Array) -> Array:
     return values
+
+
+def prepare_draw(structure: Structure, arithmetic: Arithmetic, member: tuple) -> tuple:
+    parameters, key = member
+    return rows.make_scorer(structure, arithmetic, parameters), Drawn(key)
 
 
 def _log_mean(query: Query, ensemble: Ensemble, x: NDArray, members: PyTree = None) -> NDArray:
@@ -105,6 +122,11 @@ def _log_densities(structure: Structure, scorer: rows.Scorer, block: Block) -> A
 
 def _probabilities(structure: Structure, scorer: rows.Scorer, block: Block) -> Array:
     return _scores(structure, scorer, block).probabilities
+
+
+def _labels(structure: Structure, prepared: tuple, block: Block) -> Array:
+    scorer, allocation = prepared
+    return allocation.labels(rows.score(structure, scorer, block, np.dtype(np.float32)))
 
 
 def _prepare_students(structure: Structure, arithmetic: Arithmetic, students: Students) -> tuple:
@@ -142,3 +164,4 @@ _TAIL = Query(_prepare_tails, _tail_scores, _add_densities)
 _MEMBERSHIP = Query(rows.make_scorer, _probabilities, add_members)
 _EACH_DENSITY = Query(rows.make_scorer, _log_densities, keep_members)
 _EACH_MEMBERSHIP = Query(rows.make_scorer, _probabilities, keep_members)
+_EACH_LABEL = Query(prepare_draw, _labels, keep_members)

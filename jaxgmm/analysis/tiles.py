@@ -95,7 +95,7 @@ def _pieces(table: Table, ensemble: Ensemble, block_size: int, n_blocks: int) ->
         yield (
             part,
             slice(len(table.values[part])),
-            pad_blocks(Block(rows, None), n_blocks),
+            pad_blocks(Block(rows, None), n_blocks, start // block_size),
             len(rows),
         )
 

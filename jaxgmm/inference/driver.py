@@ -1,6 +1,8 @@
 """The one driver of many chains or restarts: warm-up, thinning, precision and progress."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -97,8 +99,14 @@ class Driver:
     def problem_of(self, chains: NDArray) -> Problem:
         return self.problem if self.owners is None else take(self.problem, self.owners[chains])
 
-    def compile(self) -> None:
-        """Compile the loop for the cheapest arithmetic ahead of `run`, where that is simple."""
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Compile the loop in the background, which is the larger part of a small run."""
+        with ThreadPoolExecutor(1) as background:
+            background.submit(self._compile)
+            yield
+
+    def _compile(self) -> None:
         if self.kernel.shares_first_state and self.placement.axis is None:
             keys = np.zeros((self.placement.group_size, 2), np.uint32)
             blank = repeat(self.kernel.empty_parameters(self.problem), len(keys))

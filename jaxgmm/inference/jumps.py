@@ -10,7 +10,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
@@ -31,9 +30,7 @@ Labelling = tuple[Statistics, PyTree]
 
 
 def jump_is_due(problem: Problem, n_sweeps: Int[Array, ""]) -> Bool[Array, ""]:
-    if problem.modes is None:
-        return np.False_
-    return ((n_sweeps + 1) % _JUMP_EVERY == 0) & ~jnp.isnan(problem.modes.log_likelihoods[0])
+    return problem.modes is not None and (n_sweeps + 1) % _JUMP_EVERY == 0
 
 
 def maybe_jump(

@@ -1,6 +1,5 @@
 """A whole sampling run: from the rows to the kept draws, and onwards from there."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from jaxgmm.inference.placement import agreed
 from jaxgmm.inference.pruning import Polisher
 from jaxgmm.inference.sampler import Draw, Sampler
 from jaxgmm.inference.search import LONG_RUN, Search
-from jaxgmm.inference.starts import MOST_MODES, Ancestry, Starts, find_starts
+from jaxgmm.inference.starts import Ancestry, Starts, find_starts
 from jaxgmm.inference.task import Task
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.problem import Modes
@@ -81,13 +80,11 @@ class Job:
         start_key, chain_key = random.subkeys(agreed(key, self.task.devices), 2)
         driver = self.task.driver(self.n_chains)
         if start is None:
-            with ThreadPoolExecutor(1) as background:
-                # Compiling is the larger part of a small run, and need not wait for the starts.
-                background.submit(self._with_modes(driver, None).compile)
+            with driver.compiling():  # without jumps, which would double the time
                 starts = self._find_starts(start_key)
-            driver = self._with_modes(driver, starts.modes)
         else:
             starts = Starts(repeat(start, self.n_chains))
+        driver = _with_modes(driver, starts.modes)
         checkpoint = driver.start(random.subkeys(chain_key, self.n_chains), starts.parameters)
         outcome = driver.run(checkpoint, Schedule(n_warmup, n_draws, self.thin), progress)
         return Trace(outcome.records, outcome.checkpoint, starts.ancestry, starts.modes)
@@ -102,9 +99,7 @@ class Job:
         self.require_possible(
             int(trace.checkpoint.step), trace.draws.log_likelihood.shape[1] + n_draws, 2
         )
-        driver = self.task.driver(self.n_chains)
-        if trace.ancestry is not None:
-            driver = self._with_modes(driver, trace.modes)
+        driver = _with_modes(self.task.driver(self.n_chains), trace.modes)
         outcome = driver.run(trace.checkpoint, Schedule(0, n_draws, self.thin), progress)
         return trace._replace(
             draws=concatenate([trace.draws, outcome.records], axis=1), checkpoint=outcome.checkpoint
@@ -134,9 +129,6 @@ class Job:
 
         return Polisher(run, em.structure, task.total_weight)
 
-    def _with_modes(self, driver: Driver, modes: Modes | None) -> Driver:
-        """The sweep has the same shape whatever the search finds, so it compiles only once."""
-        if modes is None and self.kernel.can_jump and self.kernel.n_components > 1:
-            blank = self.kernel.empty_parameters(self.task.problem)
-            modes = repeat(Modes(blank, np.nan), MOST_MODES)
-        return replace(driver, problem=driver.problem._replace(modes=driver.placement.put(modes)))
+
+def _with_modes(driver: Driver, modes: Modes | None) -> Driver:
+    return replace(driver, problem=driver.problem._replace(modes=driver.placement.put(modes)))

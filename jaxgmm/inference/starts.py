@@ -16,7 +16,7 @@ from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
 from jaxgmm.shapes import Float, Int, NDArray
 
-MOST_MODES = 8
+_MOST_MODES = 8
 _SAME_OPTIMUM = 0.5
 
 
@@ -85,7 +85,7 @@ def _pruned(starts: Parameters, n_chains: int, problem: Problem, polisher: Polis
 def _leaders(
     found: Found, resolution: float = _SAME_OPTIMUM, margin: float = MODE_MARGIN
 ) -> Int[NDArray, " modes"]:
-    leaders, _ = found.distinct(resolution, most=MOST_MODES)
+    leaders, _ = found.distinct(resolution, most=_MOST_MODES)
     return leaders[found.scores[leaders] >= found.scores.max() - margin]
 
 
@@ -96,7 +96,7 @@ def _modes(states: EMState, scores: Float[NDArray, " C"]) -> Modes | None:
     # Always the same number of slots, so that the sweep's compiled shape is the same. Spare ones
     # go to the highest modes, between which most jumps happen.
     is_high = scores[leaders] >= scores[leaders[1]] - 2
-    slots = np.r_[leaders, np.resize(leaders[is_high], MOST_MODES - len(leaders))]
+    slots = np.r_[leaders, np.resize(leaders[is_high], _MOST_MODES - len(leaders))]
     return take(Modes(states.parameters, states.log_likelihood), slots)
 
 

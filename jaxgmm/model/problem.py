@@ -22,7 +22,6 @@ class Modes(NamedTuple):
 
     parameters: Parameters
     log_likelihoods: Float[Array, " modes"]
-    """NaN switches the jumps off, in the same compiled sweep."""
 
 
 @jax.tree_util.register_static

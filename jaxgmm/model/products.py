@@ -21,7 +21,8 @@ class Products(NamedTuple):
     """Coefficients times features."""
     accumulate: Callable[[Float[Array, "K B"], Rows], Float[Array, "K F"]]
     """Shares times features, summed over the rows."""
-    builds_features: bool
+    n_forms: Callable[[int], int] = lambda n_components: 0
+    """How many copies of the rows each chain makes. With none, chains share the features."""
 
 
 def triangle_pairs(size: int) -> tuple[Int[NDArray, " F"], Int[NDArray, " F"]]:
@@ -51,7 +52,6 @@ def _through(features: Callable[[Rows], Float[Array, "F B"]]) -> Products:
     return Products(
         lambda coefficients, rows: matmul(coefficients, features(rows)),
         lambda shares, rows: matmul(shares, features(rows).T),
-        builds_features=True,
     )
 
 
@@ -94,13 +94,13 @@ def _accumulate_squares(shares: Float[Array, "K B"], rows: Rows) -> Float[Array,
 ALL_PAIRS = _through(_all_pairs)
 """Builds the features once for all components and chains. The least arithmetic."""
 
-FORMS = Products(_evaluate_forms, _accumulate_forms, builds_features=False)
+FORMS = Products(_evaluate_forms, _accumulate_forms, lambda n_components: n_components)
 """Twice the arithmetic, but no features, which at 256 columns cost as much as 20 components."""
 
-SHARED_FORM = Products(_evaluate_shared, _accumulate_shared, builds_features=False)
+SHARED_FORM = Products(_evaluate_shared, _accumulate_shared, lambda n_components: 1)
 """For one covariance. All second moments go to the first component, as only their sum matters."""
 
 SQUARES = _through(lambda rows: jnp.concatenate([rows, rows[1:] ** 2]))
 
-SQUARES_APART = Products(_evaluate_squares, _accumulate_squares, builds_features=True)
+SQUARES_APART = Products(_evaluate_squares, _accumulate_squares)
 """Spares wide rows a copy, for two more products."""

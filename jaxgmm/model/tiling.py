@@ -49,15 +49,16 @@ def choose_tile(
     n_rows, n_columns = max(shape[0], 1), shape[1]
     budget = _CPU if (platform or jax.default_backend()) == "cpu" else _ACCELERATOR
     n_features = structure.n_features(n_columns)
+    copied = n_columns * structure.products(n_components, n_columns).n_forms(n_components)
     largest_group = min(
         budget.scores // (n_components * min(n_rows, budget.fewest_rows)),
         budget.parameters // (n_components * n_features),
+        budget.features // (copied * budget.fewest_rows) if copied else n_chains,
     )
     n_groups = n_workers * ceil_div(n_chains, n_workers * max(largest_group, 1))
     group_size = ceil_div(n_chains, n_groups)
-    height = (
-        n_features if structure.products(n_components, n_columns).builds_features else n_columns
-    )
+    # Forms are unpacked for every block, which is worth blocks four times as large.
+    height = ceil_div(group_size * copied, 4) or n_features
     most_rows = min(budget.scores // (group_size * n_components), budget.features // height)
     most_rows = max(min(most_rows, budget.most_rows), budget.fewest_rows)
     n_blocks = max(round(n_rows / most_rows), 1)
