@@ -49,7 +49,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output") / "gpu_check.md")
     path, start = parser.parse_args().output, time.time()
-    test = partial(run, start + TEST_SECONDS, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+    test = partial(
+        run, start + TEST_SECONDS, "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider"
+    )
     with ThreadPoolExecutor(min(os.cpu_count() or 1, len(CHECKS))) as pool:
         results = dict(zip(CHECKS, pool.map(test, CHECKS.values()), strict=True))
     results["benchmark"] = run(

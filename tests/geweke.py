@@ -78,7 +78,7 @@ def _with_modes(kernel, problem):
     means = np.array([[[-2.0, 0], [0, 1], [2, -1]], [[0, -3], [1, 1], [-1, 4]]])
     modes = Parameters(np.log([[0.5, 0.3, 0.2]] * 2), means, np.tile(np.eye(2) / 3, (2, 3, 1, 1)))
     scores = jax.vmap(lambda m: pass_over_rows(kernel.structure, DOUBLE, m, problem, Expected())[1])
-    return problem._replace(modes=Modes(modes, scores(modes)))
+    return jax.tree.map(jax.numpy.asarray, problem._replace(modes=Modes(modes, scores(modes))))
 
 
 def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15):

@@ -70,7 +70,11 @@ def test_geweke_catches_a_wrong_update_of_the_learned_prior():
     assert geweke.smallest_p_value(Miscounted(3)) < 1e-8
 
 
-@pytest.mark.parametrize("reference", REFERENCES["posterior"], ids=lambda r: r["file"])
+@pytest.mark.parametrize(
+    "reference",
+    [REFERENCES["posterior"][0], pytest.param(REFERENCES["posterior"][1], marks=pytest.mark.slow)],
+    ids=lambda r: r["file"],
+)
 def test_matches_bayesm(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     prior = gm.Prior(**reference["prior"])
@@ -88,7 +92,7 @@ def test_matches_bayesm(reference):
 
 # With 0.001, two and three clusters share the mass, and 300 sweeps rightly count as too few.
 @pytest.mark.filterwarnings("ignore:The chains disagree:jaxgmm.ConvergenceWarning")
-@pytest.mark.parametrize("concentration", [1, 0.001])
+@pytest.mark.parametrize("concentration", [pytest.param(1, marks=pytest.mark.slow), 0.001])
 def test_vague_prior_gives_no_nan(concentration):
     x = blobs([-4, 0, 4, 5], size=25)
     prior = gm.Prior.normal_gamma(0, 0.05, 0.05, 0.05, concentration)

@@ -2,7 +2,7 @@ import exact
 import geweke
 import numpy as np
 import pytest
-from helpers import COVARIANCE_TYPES, blobs, z_scores
+from helpers import blobs, z_scores
 
 import jaxgmm as gm
 from jaxgmm.inference import collapsed_sweep
@@ -11,7 +11,9 @@ from jaxgmm.numerics import programs
 RUN = {"method": "collapsed", "n_chains": 256, "n_warmup": 50, "n_draws": 300}
 
 
-@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.parametrize(
+    "covariance_type", ["full", "tied", pytest.param("diag", marks=pytest.mark.slow), "spherical"]
+)
 def test_matches_enumeration(covariance_type):
     post = gm.sample(
         exact.X, 3, covariance_type=covariance_type, prior=exact.PRIOR, dtype="float32", **RUN
@@ -55,6 +57,7 @@ def test_known_labels_and_unequal_priors():
     assert z_scores(post.weights.mean(1), truth.mean_weights()).max() < 4.5
 
 
+@pytest.mark.slow
 def test_agrees_with_blocked_gibbs_under_a_vague_prior():
     x = gm.Mixture([0.1, 0.4, 0.2, 0.3], [-4, 0, 4, 5], [1, 1.96, 1.44, 1]).simulate(100, seed=0)
     options = {

@@ -21,7 +21,7 @@ def test_every_chain_finds_the_main_gvhd_mode():
     assert sum(abs(post.log_likelihood.mean(1) + 209_490).max() < 15 for post in runs) >= 19
 
 
-@pytest.mark.parametrize("n_columns", [2, 10])
+@pytest.mark.parametrize("n_columns", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_every_chain_finds_twenty_unequal_clusters(n_columns):
     truth = twenty_clusters(n_columns, seed=0)
     x = truth.simulate(10_000, seed=0)

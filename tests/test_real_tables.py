@@ -106,7 +106,7 @@ def test_geweke_with_gaps(covariance_type):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, covariance_type=covariance_type), gaps) > 1e-4
 
 
-@pytest.mark.parametrize("separation", [0, 1e8])
+@pytest.mark.parametrize("separation", [0, pytest.param(1e8, marks=pytest.mark.slow)])
 def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     x = with_gaps(
         gm.Mixture(
@@ -122,6 +122,7 @@ def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     np.testing.assert_allclose(fit.covariances[order[0]], MIXTURE.covariances, atol=1.2)
 
 
+@pytest.mark.slow
 def test_intervals_for_held_out_ozone():
     frame = pd.read_csv(DATA / "airquality.csv").iloc[:, :4]
     known, covered = np.flatnonzero(frame["Ozone"].notna()), []
@@ -187,7 +188,9 @@ def test_a_histogram_of_a_billion_rows():
 
 def test_known_labels_in_gibbs_match_enumeration():
     known = np.array([1, -1, -1, -1, 2, -1])
-    post = gm.sample(exact.X, 3, prior=exact.PRIOR, labels=known, n_chains=256, n_draws=4000)
+    post = gm.sample(
+        exact.X, 3, prior=exact.PRIOR, labels=known, n_chains=256, n_draws=500, thin=10
+    )
     truth = exact.Enumeration(exact.X, 3, exact.PRIOR, known=known)
     assert truth.worst_z(post) < 4.5
     assert z_scores(post.weights.mean(1), truth.mean_weights()).max() < 4.5

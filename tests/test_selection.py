@@ -31,7 +31,11 @@ def test_evidence_under_a_learned_mean_precision():
     )
 
 
-@pytest.mark.parametrize("reference", REFERENCES["posterior"], ids=lambda r: r["file"])
+@pytest.mark.parametrize(
+    "reference",
+    [pytest.param(REFERENCES["posterior"][0], marks=pytest.mark.slow), REFERENCES["posterior"][1]],
+    ids=lambda r: r["file"],
+)
 def test_selection_by_evidence_matches_the_references(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     expected = {int(k): value for k, value in reference["log_evidence"].items() if k in "2356"}

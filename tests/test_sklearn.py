@@ -15,7 +15,11 @@ ESTIMATORS = [GaussianMixture(), GibbsGaussianMixture(n_chains=2, n_warmup=5, n_
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS, ids=["em", "gibbs"])
+@pytest.mark.parametrize(
+    "estimator",
+    [ESTIMATORS[0], pytest.param(ESTIMATORS[1], marks=pytest.mark.slow)],
+    ids=["em", "gibbs"],
+)
 def test_check_estimator(estimator):
     results = check_estimator(estimator, on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 35

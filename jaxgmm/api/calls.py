@@ -72,7 +72,7 @@ def fit(
     max_iter : int
     tol : float
         Stop when a step would gain less than this per row. With 0, every restart takes exactly
-        `max_iter` steps on all rows.
+        `max_iter` plain steps on all rows; otherwise restarts are sped up by momentum.
     reg_covar : float or array of shape (D,)
         Added to every variance, in the data's units, so that degenerate data still give a fit.
     seed : int, JAX key or None
