@@ -8,6 +8,7 @@ from benchmarks.modes import twenty_clusters
 from helpers import blobs, load
 
 import jaxgmm as gm
+from jaxgmm.inference import jumps
 
 # Three groups and two components: the middle group joins one side or the other, and never moves.
 GROUPS = np.array([-10.1, -9.9, -10, -10.05, 0.2, 0.4, 0.3, 0.25, 9.9, 10.1, 10, 10.05])[:, None]
@@ -69,12 +70,9 @@ def test_geweke_with_jumps_and_a_learned_prior(prior):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=prior), jumps=True) > 1e-4
 
 
-def test_geweke_catches_a_prior_that_learns_from_stale_parameters():
-    class Hasty(gm.BlockedGibbs):
-        def _relabel(self, *arguments):
-            return super()._relabel(*arguments)[0], False
-
-    assert geweke.smallest_p_value(Hasty(3, prior=UNEQUAL), jumps=True) < 1e-8
+def test_geweke_catches_a_jump_that_ignores_its_proposal(monkeypatch):
+    monkeypatch.setattr(jumps, "logsumexp", lambda values: 0)
+    assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=UNEQUAL), jumps=True) < 1e-8
 
 
 def test_spare_components_empty_from_the_default_start():
