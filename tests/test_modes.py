@@ -70,8 +70,8 @@ def test_geweke_with_jumps_and_a_learned_prior(prior):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=prior), jumps=True) > 1e-4
 
 
-def test_geweke_catches_a_jump_that_ignores_its_proposal(monkeypatch):
-    monkeypatch.setattr(jumps, "logsumexp", lambda values: 0)
+def test_geweke_catches_a_jump_that_is_always_accepted(monkeypatch):
+    monkeypatch.setattr(jumps, "_log_importance", lambda *arguments: (0.0, np.ones(2, bool)))
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=UNEQUAL), jumps=True) < 1e-8
 
 

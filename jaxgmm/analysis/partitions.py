@@ -107,7 +107,9 @@ class _Search:
         overlaps = self._overlaps(labels)
         for _ in range(50):
             moved = [self._move(row, labels, overlaps) for row in self._movable(labels, overlaps)]
-            if not self._merge(labels, overlaps) and not any(moved):
+            while self._merge(labels, overlaps):  # far cheaper than another look at every row
+                moved.append(True)
+            if not any(moved):
                 break
         return labels
 

@@ -25,6 +25,7 @@ from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
 _PIECE_ROWS = 2**13
+_PIECE_VALUES = 2**17
 _FEW_ROWS = 32
 
 
@@ -49,7 +50,10 @@ def tiles(
     """`members` has the ensemble's leading axes, and by default is its parameters."""
     table, n_workers = Table(x), cpu_count()
     few = table.has_gaps or (len(x) <= _FEW_ROWS and ensemble.size > 64)
-    shape = _FEW_ROWS if few else _PIECE_ROWS, ensemble.n_columns
+    # Each piece costs a call, which for one small mixture would be most of the work.
+    width = 1 + ensemble.n_columns + ensemble.size * ensemble.n_components / 4
+    n_rows = _FEW_ROWS if few else max(int(_PIECE_VALUES / width), _PIECE_ROWS)
+    shape = n_rows, ensemble.n_columns
     tile = choose_tile(ensemble.structure, ensemble.n_components, shape, ensemble.size)
     n_blocks = 64 if table.has_gaps else ceil_div(shape[0], tile.block_size)
     run = Program(

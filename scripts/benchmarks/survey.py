@@ -36,14 +36,15 @@ def single(settings: Settings) -> None:
         x, k = tools.clusters(shape, settings.seed, spread=1), shape.n_components
         start = gm.Mixture(np.full(k, 1 / k), x[:k] / 10, 2 * np.eye(shape.n_columns))
         options = {"covariance_type": kind, "init": start}
+        is_served = kind == "full" and shape.n_columns <= 64  # wider rows take the others minutes
         runs: list[Callable[[int], Any] | None] = [
             lambda n, x=x, k=k, o=options: quietly(x, k, n_chains=1, n_warmup=n, n_draws=1, **o),
-            partial(peers.bayesm_steps, x, k) if kind == "full" and found("bayesm") else None,
+            partial(peers.bayesm_steps, x, k) if is_served and found("bayesm") else None,
             lambda n, x=x, k=k, o=options: gm.fit(x, k, tol=0, max_iter=n, reg_covar=1e-3, **o),
             partial(peers.scikit_learn_steps, x.astype(np.float32), k, covariance_type=kind)
             if found("sklearn")
             else None,
-            partial(peers.gmmx_steps, x, k) if kind == "full" and found("gmmx") else None,
+            partial(peers.gmmx_steps, x, k) if is_served and found("gmmx") else None,
         ]
         row(shape, kind, *(steady(run, settings) * 1e9 / len(x) if run else np.nan for run in runs))
 
