@@ -16,7 +16,7 @@ PROBLEMS = ("GvHD, K=5", "20 clusters, D=2", "20 clusters, D=10")
 GVHD_LEVEL = -209_490
 """The main mode's mean log-likelihood."""
 PATIENCE_SECONDS = 10
-BAYESM_SWEEPS = 4000
+BAYESM_SWEEPS = 1500
 
 
 def twenty_clusters(n_columns: int, seed: int) -> gm.Mixture:
@@ -87,11 +87,11 @@ def arrival(settings: Settings) -> None:
     heading("Seconds until the chains reach the best mode, on one core, by seed", "data", *WAYS)
     for name in PROBLEMS[1:2] if settings.tiny else PROBLEMS:
         ways = tools.fresh_process(arrival_seconds, name, settings, cores=1)["result"]
-        shown = [[f"{s:.1f}" if s < np.inf else "never" for s in seconds] for seconds in ways]
+        shown = [[f"{s:.1f}" if s < np.inf else "-" for s in seconds] for seconds in ways]
         row(name, *map(", ".join, shown))
     if found("bayesm") and not settings.tiny and (problem := hard_problem(PROBLEMS[0], 0)):
         seconds, traces = _bayesm_chains(*problem[:2], BAYESM_SWEEPS)
-        arrived = (traces > problem[2]).any(1).sum()
+        arrived = (traces[:, 500:].mean(1) > problem[2]).sum()
         print(
             f"\nbayesm on GvHD: {arrived} of 8 chains in {BAYESM_SWEEPS} sweeps, {seconds:.0f} s."
         )
