@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxgmm.model.covariance import Structure
 from jaxgmm.numerics.arrays import namespace
 from jaxgmm.shapes import Array, Bool, Float
@@ -63,6 +65,8 @@ def standard_parameters(
     if weights is not None:
         xp = namespace(weights)
         log_weights = xp.log(xp.maximum(weights, xp.finfo(weights.dtype).tiny))
+        if xp is np:  # A given 0 is exact, but leaves its component alive for a sampler to fill.
+            log_weights = np.where(weights > 0, log_weights, DEAD / 4)
     if means is not None:
         means = units.standardise(means)
     if covariances is not None:
