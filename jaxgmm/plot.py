@@ -116,12 +116,12 @@ def pairs(model: Model, x: Any = None, *, fig: Figure | None = None) -> Figure:
             ax.remove()
             continue
         if i == j:
-            density(model.marginal(j), rows[:, j], ax=ax, n_curves=0, color=_INK)
+            density(model.marginal(labels[j]), rows[:, j], ax=ax, n_curves=0, color=_INK)
             ax.legend().remove()
             ax.set_yticks([])
         else:
             _scatter(ax, rows[:, [j, i]], colours)
-            _ellipses(ax, model.marginal([j, i]), 8)
+            _ellipses(ax, model.marginal([labels[j], labels[i]]), 8)
             ax.set_ylim(low[i], high[i])
         ax.set_xlim(low[j], high[j])
         ax.tick_params(labelbottom=i == size - 1, labelleft=j == 0)

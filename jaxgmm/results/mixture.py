@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.model import validation
+from jaxgmm.model.reading import in_column_order, own_names, read_names
 from jaxgmm.results import text
 from jaxgmm.results.model import Model, read_only
 
@@ -22,7 +23,8 @@ class Mixture(Model):
     means : array of shape (K, D), or (K,) for one column
     covariances : array of shape (K, D, D), or (D, D) if shared, or (K,) variances for one column
     columns : sequence of str, optional
-        Names by which the columns of a DataFrame are matched.
+        Names by which the columns of a DataFrame are matched; by default those of `means`, if it
+        is a DataFrame. Labelled means and covariances are put in this order.
     """
 
     kind = "mixture"
@@ -30,17 +32,25 @@ class Mixture(Model):
     def __init__(
         self, weights: Any, means: Any, covariances: Any, *, columns: Sequence[str] | None = None
     ) -> None:
-        self.weights = read_only(validation.as_weights(weights, "weights"))
-        self.means = read_only(validation.as_means(means, "means", len(self.weights)))
-        self.covariances = read_only(
-            validation.as_covariances(covariances, "covariances", *self.means.shape)
+        weights = validation.as_weights(weights, "weights")
+        shape = validation.as_means(means, "means", len(weights)).shape
+        if columns is None and hasattr(means, "columns"):
+            columns = own_names(means)
+        names = read_names(columns, shape[1])
+
+        def by_name(value: Any, what: str) -> Any:
+            # A Series here has an entry for each component, not for each column.
+            return value if getattr(value, "ndim", 0) == 1 else in_column_order(value, names, what)
+
+        means = validation.as_means(by_name(means, "means"), "means", len(weights))
+        covariances = validation.as_covariances(
+            by_name(covariances, "covariances"), "covariances", *shape
         )
-        if columns is not None and len(columns) != self.means.shape[1]:
-            raise ValueError(
-                f"{len(columns)} column names were given for {self.means.shape[1]} columns."
-            )
-        ensemble = Ensemble.from_values(self.weights, self.means, self.covariances)
-        super().__init__(ensemble, None if columns is None else tuple(map(str, columns)))
+        super().__init__(Ensemble.from_values(weights, means, covariances), names)
+        # Kept exactly as given, in place of the values that standard units would give back.
+        vars(self).update(
+            weights=read_only(weights), means=read_only(means), covariances=read_only(covariances)
+        )
 
     def __repr__(self) -> str:
         return f"Mixture: {text.size(self.n_components, self.n_features)}\n{self._table()}"

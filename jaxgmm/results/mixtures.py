@@ -44,12 +44,13 @@ class Mixtures(Model):
     def thinned(self, n_draws: int) -> "Mixtures":
         """At most `n_draws` evenly spread draws, as one chain: for quicker predictions."""
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
-        return Mixtures(replace(picked, parameters=take(picked.parameters, None)), self.columns)
+        chain = replace(picked, parameters=take(picked.parameters, None))
+        return Mixtures(chain, self.column_labels)
 
     def as_mixtures(self, n_draws: int) -> list[Mixture]:
         """At most `n_draws` evenly spread draws, each as a `Mixture`."""
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
-        return [mixture_of(picked.pick(i), self.columns) for i in range(picked.size)]
+        return [mixture_of(picked.pick(i), self.column_labels) for i in range(picked.size)]
 
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixtures":
         return Mixtures(ensemble, columns)

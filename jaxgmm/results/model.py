@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgmm.analysis import imputation, predictive, subspaces
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model.reading import read_new_rows, write_filled
+from jaxgmm.model.reading import StandIn, read_names, read_new_rows, write_filled
 from jaxgmm.model.student import Students
 from jaxgmm.model.validation import as_count, as_floats, as_key
 from jaxgmm.numerics.memory import require_memory
@@ -18,14 +18,44 @@ from jaxgmm.shapes import Float, Int, NDArray
 
 
 class Model:
-    """A distribution over rows. Its arrays are read-only, as its predictions would not follow."""
+    """A distribution over rows. It cannot be changed, as its predictions would not follow.
+
+    A subclass sets each public attribute once. Arrays become read-only as they are set.
+    """
 
     kind: ClassVar[str]
+    columns: tuple[str, ...] | None
     _students: Students | None = None
+    _stand_ins: tuple[str, ...] | None = None
+    """Labels kept from the unnamed model that these columns were taken from."""
 
     def __init__(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> None:
         self._ensemble = ensemble
+        if columns and isinstance(columns[0], StandIn):
+            self._stand_ins, columns = columns, None
         self.columns = columns
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "columns" and vars(self).get(name) is None:
+            value = read_names(value, self.n_features)  # first names contradict nothing
+        elif name in vars(self) or hasattr(type(self), name):
+            self._require_private(name)
+        super().__setattr__(name, _frozen(name, value))
+
+    def __delattr__(self, name: str) -> None:
+        self._require_private(name)
+        super().__delattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copied and unpickled arrays come back writeable.
+        vars(self).update({name: _frozen(name, value) for name, value in state.items()})
+
+    def _require_private(self, name: str) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"The {name} of a {type(self).__name__} cannot be changed. Make a new model with "
+                "gm.Mixture(weights, means, covariances, columns=...)."
+            )
 
     @property
     def _aligned(self) -> Ensemble:
@@ -42,7 +72,8 @@ class Model:
 
     @property
     def column_labels(self) -> tuple[str, ...]:
-        return self.columns or tuple(f"x{j}" for j in range(self.n_features))
+        labels = self.columns or self._stand_ins
+        return labels or tuple(StandIn(f"x{j}") for j in range(self.n_features))
 
     @cached_property
     def weights(self) -> Float[NDArray, "... K"]:
@@ -125,7 +156,8 @@ class Model:
     def save(self, path: str | PathLike) -> None:
         """Write one `.npz` file, which `jaxgmm.load` reads. A failed write leaves the old file."""
         settings, arrays = self._contents()
-        archive.write(path, {"kind": self.kind, "columns": self.columns, **settings}, arrays)
+        names = {"columns": self.columns or self._stand_ins, "named": self.columns is not None}
+        archive.write(path, {"kind": self.kind, **names, **settings}, arrays)
 
     def read_rows(self, x: Any) -> Float[NDArray, "N D"]:
         """`x` as an array with the model's columns, in their order."""
@@ -150,14 +182,30 @@ class Model:
         return self._derived(ensemble, tuple(self.column_labels[j] for j in positions))
 
     def _positions(self, columns: list) -> list[int]:
-        names, count = self.column_labels, self.n_features
-        for column in columns:
-            if not (column in names if isinstance(column, str) else column in range(-count, count)):
-                raise ValueError(f"The model has no column {column!r}; it has {list(names)}.")
-        positions = [names.index(c) if isinstance(c, str) else int(c) % count for c in columns]
+        positions = list(map(self._position, columns))
         if len(set(positions)) < len(positions):
             raise ValueError(f"A column appears twice in {columns}.")
         return positions
+
+    def _position(self, column: Any) -> int:
+        names, count = self.column_labels, self.n_features
+        by_name = names.index(str(column)) if str(column) in names else None
+        if isinstance(column, str) or column not in range(-count, count):
+            if by_name is None:
+                raise ValueError(f"The model has no column {column!r}; it has {list(names)}.")
+            return by_name
+        position = int(column) % count
+        if by_name not in (None, position):
+            raise ValueError(
+                f"Column {column} is ambiguous: write {str(column)!r} for the column of that "
+                f"name, or {names[position]!r} for the one at that position."
+            )
+        return position
+
+
+def _frozen(name: str, value: Any) -> Any:
+    is_public_array = isinstance(value, np.ndarray) and not name.startswith("_")
+    return read_only(value) if is_public_array else value
 
 
 def read_only(array: NDArray) -> NDArray:
