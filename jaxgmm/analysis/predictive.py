@@ -1,20 +1,17 @@
-"""Densities, memberships and outlier scores of rows under an ensemble."""
+"""Densities and memberships of rows under an ensemble."""
 
 import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaincc, gammaln
 
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.tiles import Query, tiles
 from jaxgmm.model import rows, student
-from jaxgmm.model.allocation import Drawn, Scores, normalise
+from jaxgmm.model.allocation import Drawn, Scores
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Block
-from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic
-from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.student import Students
 from jaxgmm.numerics import random
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
@@ -24,11 +21,6 @@ def log_density(
     ensemble: Ensemble, x: Float[NDArray, "N D"], students: Students | None = None
 ) -> Float[NDArray, " N"]:
     """Log of the density averaged over the members, or over their Student-t predictives."""
-    if students is not None and (gappy := np.isnan(x).any(1)).any():
-        result = np.empty(len(x))
-        result[gappy] = log_density(ensemble, x[gappy])
-        result[~gappy] = log_density(ensemble, x[~gappy], students)
-        return result
     query = _DENSITY if students is None else _STUDENT_DENSITY
     return _log_mean(query, ensemble, x, students) - _log_volume(ensemble, x)
 
@@ -36,10 +28,6 @@ def log_density(
 def memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N K"]:
     """Component probabilities averaged over the members."""
     return mean(_MEMBERSHIP, ensemble, x, ensemble.n_components)
-
-
-def outlier_scores(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
-    return np.maximum(-_log_mean(_TAIL, ensemble, x) / math.log(10), 0)
 
 
 def member_log_densities(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "S N"]:
@@ -129,38 +117,8 @@ def _labels(structure: Structure, prepared: tuple, block: Block) -> Array:
     return allocation.labels(rows.score(structure, scorer, block, np.dtype(np.float32)))
 
 
-def _prepare_students(structure: Structure, arithmetic: Arithmetic, students: Students) -> tuple:
-    return students, student.log_peaks(structure, students)
-
-
-def _student_scores(structure: Structure, prepared: tuple, block: Block) -> Scores:
-    students, peaks = prepared
-    return normalise(peaks[:, None] + student.log_kernels(structure, students, block.rows[1:]))
-
-
-def _prepare_tails(structure: Structure, arithmetic: Arithmetic, parameters: Parameters) -> tuple:
-    return rows.make_scorer(structure, arithmetic, parameters), log_peaks(structure, parameters)
-
-
-def _tail_scores(structure: Structure, prepared: tuple, block: Block) -> Scores:
-    """The chance of lying further from the mean of one's own, uncertain, component."""
-    scorer, peaks = prepared
-    scored, n_observed = rows.score(structure, scorer, block), len(block.rows) - 1
-    if scored.regressions is not None:
-        gaps, _, sds = scored.regressions
-        peaks += jnp.log(sds).sum(0) + gaps.count * math.log(2 * math.pi) / 2
-        n_observed -= gaps.count
-    shape, halves = n_observed / 2, jnp.maximum(peaks[:, None] - scored.log_joint, 1e-300)
-    # Past the range of floats, the leading term of the chi-squared tail takes over.
-    tails = gammaincc(shape, halves)
-    far = (shape - 1) * jnp.log(halves) - halves - gammaln(shape) - jnp.log1p((1 - shape) / halves)
-    log_tails = jnp.where(n_observed == 0, 0, jnp.where(tails > 1e-290, jnp.log(tails), far))
-    return normalise(scored.log_joint - scored.scores.log_density + log_tails)
-
-
 _DENSITY = Query(rows.make_scorer, _scores, _add_densities)
-_STUDENT_DENSITY = Query(_prepare_students, _student_scores, _add_densities)
-_TAIL = Query(_prepare_tails, _tail_scores, _add_densities)
+_STUDENT_DENSITY = Query(student.make_scorer, student.score, _add_densities)
 _MEMBERSHIP = Query(rows.make_scorer, _probabilities, add_members)
 _EACH_DENSITY = Query(rows.make_scorer, _log_densities, keep_members)
 _EACH_MEMBERSHIP = Query(rows.make_scorer, _probabilities, keep_members)

@@ -1,7 +1,7 @@
 """Evaluate something for every member of an ensemble and every row, in float64 and bounded memory.
 
-Compiled shapes depend on the rows only through whether they have gaps or are very few, so batches
-of any length reuse the same programs.
+Compiled shapes depend on the rows only through whether they have gaps, come in long runs of one
+pattern of gaps, or are very few, so batches of any length reuse the same programs.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,6 +27,8 @@ from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 _PIECE_ROWS = 2**13
 _PIECE_VALUES = 2**17
 _FEW_ROWS = 32
+RUN_ROWS = 512
+"""Rows with gaps are taken this many at a time, if runs of one pattern are as long."""
 
 
 class Query(NamedTuple):
@@ -49,18 +51,23 @@ def tiles(
 ) -> Iterator[Tile]:
     """`members` has the ensemble's leading axes, and by default is its parameters."""
     table, n_workers = Table(x), cpu_count()
-    few = table.has_gaps or (len(x) <= _FEW_ROWS and ensemble.size > 64)
+    few = not table.has_gaps and len(x) <= _FEW_ROWS and ensemble.size > 64
     # Each piece costs a call, which for one small mixture would be most of the work.
     width = 1 + ensemble.n_columns + ensemble.size * ensemble.n_components / 4
     n_rows = _FEW_ROWS if few else max(int(_PIECE_VALUES / width), _PIECE_ROWS)
+    if table.has_gaps:
+        n_runs = 1 + (table.missing[1:] != table.missing[:-1]).any(1).sum()
+        n_rows = RUN_ROWS if len(x) >= n_runs * RUN_ROWS else _FEW_ROWS
     shape = n_rows, ensemble.n_columns
     tile = choose_tile(ensemble.structure, ensemble.n_components, shape, ensemble.size)
-    n_blocks = 64 if table.has_gaps else ceil_div(shape[0], tile.block_size)
+    n_blocks = ceil_div(n_rows, tile.block_size)
+    if table.has_gaps:
+        n_blocks = min(64, _PIECE_ROWS // tile.block_size)
     run = Program(
         _evaluate,
         (query, ensemble.structure, ensemble.arithmetic),
         threaded=n_workers > 1,
-        brief=few and not table.has_gaps,
+        brief=few,
     )
     members = ensemble.parameters if members is None else members
 

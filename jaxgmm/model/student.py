@@ -4,13 +4,23 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.scipy.special import betaln, gammaln
 
+from jaxgmm.model import rows
+from jaxgmm.model.allocation import Scores, normalise
 from jaxgmm.model.conjugate import Conditional
 from jaxgmm.model.covariance import Structure
+from jaxgmm.model.data import Block
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.numerics.linalg import small_matmul, small_sum
-from jaxgmm.shapes import Array, Float
+from jaxgmm.model.precision import Arithmetic
+from jaxgmm.model.statistics import log_peaks
+from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.shapes import Array, Float, Int
+
+_COLUMNS_AT_ONCE = 16
 
 
 class Blocks(NamedTuple):
@@ -55,27 +65,107 @@ def predictive(structure: Structure, conditional: Conditional, fixed: Parameters
     return Students(parameters, conditional.mean_variance, conditional.dof)
 
 
-def log_peaks(structure: Structure, students: Students) -> Float[Array, " K"]:
+class Scorer(NamedTuple):
+    students: Students
+    peaks: Float[Array, " K"]
+    """Log of each weighted component's density at its centre, over all the columns."""
+    distances: rows.Scorer | None
+    """Gives minus half the squared distances. None if each column is a block of its own."""
+
+
+def degrees_of_freedom(structure: Structure, students: Students) -> Float[Array, "... G"]:
+    """Those of each t, which are the same for any subset of its columns."""
+    return students.dof - structure.width(students.parameters.means.shape[-1]) + 1
+
+
+def make_scorer(structure: Structure, arithmetic: Arithmetic, students: Students) -> Scorer:
     log_weights, means, whitener = students.parameters
     n_columns = means.shape[-1]
-    return (
+    blocks = Blocks.of(structure, n_columns)
+    peaks = (
         log_weights
-        + Blocks.of(structure, n_columns).log_normaliser(students.dof)
+        + blocks.log_normaliser(students.dof)
         + structure.log_determinant(whitener, n_columns)
         - n_columns / 2 * jnp.log1p(students.mean_variance)
     )
+    if blocks.n_blocks > 1:
+        return Scorer(students, peaks, None)
+    # Gaussians whose peaks are 1. The mean's variance comes later, so that tied ones stay tied.
+    level = Parameters(jnp.zeros_like(log_weights), means, whitener)
+    level = level._replace(log_weights=-log_peaks(structure, level))
+    return Scorer(students, peaks, rows.make_scorer(structure, arithmetic, level))
 
 
-def log_kernels(
-    structure: Structure, students: Students, x: Float[Array, "D B"]
-) -> Float[Array, "K B"]:
-    """Log densities relative to the peaks."""
+def score(structure: Structure, scorer: Scorer, block: Block) -> Scores:
+    """Each row's observed columns, under the exact marginal of each t."""
+    way = _by_columns if scorer.distances is None else _by_distances
+    # Normalising reads the values twice, and would take every logarithm twice.
+    return normalise(stored(way(structure, scorer, block)))
+
+
+def _by_distances(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "K B"]:
+    students, peaks, distances = scorer
+    assert distances is not None
+    dof, widening = degrees_of_freedom(structure, students), 1 + students.mean_variance
+    scored, size = rows.score(structure, distances, block), len(block.rows) - 1
+    halves = -scored.log_joint
+    if scored.regressions is not None:
+        # Integrating a column out raises the Gaussian's peak by its conditional sd.
+        gaps, _, sds = scored.regressions
+        volume = jnp.log(sds).sum(0)
+        halves += (volume + gaps.count * math.log(2 * math.pi) / 2)[:, None]
+        peaks += volume + gaps.count * jnp.log(math.pi * widening) / 2
+        ends = gammaln((dof + jnp.stack([size - gaps.count, size])[:, None]) / 2)
+        peaks, size = peaks + ends[0] - ends[1], size - gaps.count
+    logs = _log(*_split(1 + jnp.maximum(halves, 0) * (2 / widening)[:, None]))
+    return peaks[:, None] - (dof + size)[:, None] / 2 * logs
+
+
+def _by_columns(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "K B"]:
+    """A product of t's in one column each, with one logarithm for many of them."""
+    students, peaks, _ = scorer
     _, means, whitener = students.parameters
-    blocks = Blocks.of(structure, len(x))
-    offsets = (x - means[..., None]).reshape(len(means), *blocks, -1)
-    whitener = blocks.split(whitener)[:, :, None]
-    squares = (
-        small_matmul(whitener, offsets).reshape(len(means), blocks.n_blocks, -1, x.shape[1]) ** 2
+    x, n_columns = block.rows[1:], means.shape[1]
+    whitener = whitener / jnp.sqrt(1 + students.mean_variance)[:, None]
+    if block.gaps is not None:
+        is_gap = np.arange(len(block.gaps.columns)) < block.gaps.count
+        missing = jnp.zeros(1 + n_columns, bool).at[block.gaps.columns].set(is_gap)[1:]
+        each = jnp.log(whitener) + Blocks(1, 1, 1).log_normaliser(students.dof)[:, None]
+        peaks -= small_sum(jnp.where(missing, each, 0))
+        whitener = jnp.where(missing, 0, whitener)
+    n_steps = -(-n_columns // _COLUMNS_AT_ONCE)
+    size = -(-n_columns // n_steps)
+
+    def add_columns(total: Array, columns: tuple[Array, ...]) -> tuple[Array, None]:
+        terms = [
+            1 + (values * factor[:, None] - shift[:, None]) ** 2
+            for values, shift, factor in zip(*columns, strict=True)
+        ]
+        fraction, exponent = 1.0, 0
+        for first in range(0, size, 4):  # four overflow only past 1e38 sd, and count as that far
+            fraction, more = _split(fraction * math.prod(terms[first : first + 4]))
+            exponent += more
+        return total + _log(fraction, exponent), None
+
+    steps = tuple(
+        jnp.pad(a, ((0, n_steps * size - n_columns), (0, 0))).reshape(n_steps, size, -1)
+        for a in (x, (means * whitener).T, whitener.T)
     )
-    distances = small_sum(squares, 2) / (1 + students.mean_variance)[:, None, None]
-    return -(students.dof[:, None] + blocks.copies) / 2 * small_sum(jnp.log(1 + distances), 1)
+    logs, _ = lax.scan(add_columns, jnp.zeros((len(means), x.shape[1])), steps, unroll=n_steps == 1)
+    return peaks[:, None] - (students.dof + 1)[:, None] / 2 * logs
+
+
+def _split(x: Float[Array, "..."]) -> tuple[Float[Array, "..."], Int[Array, "..."]]:
+    """Positive float64 values as fractions within a factor of root 2 of 1, times powers of 2."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - np.sqrt(0.5).view(np.int64)) >> 52
+    return lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64), exponent
+
+
+def _log(fraction: Float[Array, "..."], exponent: Int[Array, "..."]) -> Float[Array, "..."]:
+    """The logarithm of a `_split` value, to 12 digits. XLA's own is not vectorised in float64."""
+    ratio = (fraction - 1) / (fraction + 1)
+    series = 2 / 13
+    for power in range(11, 0, -2):
+        series = series * ratio**2 + 2 / power
+    return ratio * series + exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxgmm.analysis import imputation, predictive, subspaces
+from jaxgmm.analysis import imputation, outliers, predictive, subspaces
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.model.reading import StandIn, read_names, read_new_rows, write_filled
 from jaxgmm.model.student import Students
@@ -101,12 +101,11 @@ class Model:
         return self.predict_proba(x).argmax(1)
 
     def outlier_score(self, x: Any) -> Float[NDArray, " N"]:
-        """Minus log10 of the chance that a row lies this far from its own component's mean.
+        """Minus log10 of the chance that a new row has a lower density than this one.
 
         About one row in 10**s scores above s, whichever columns are missing.
         """
-        ensemble = self._ensemble.thinned(256) if self._ensemble.shape else self._ensemble
-        return predictive.outlier_scores(ensemble, self.read_rows(x))
+        return outliers.scores(self._ensemble, self.read_rows(x), self._students)
 
     def simulate(self, n: int, *, seed: Any = None) -> Float[NDArray, "n D"]:
         """Draw `n` independent rows. Without a seed, each call gives new ones."""
