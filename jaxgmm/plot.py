@@ -187,7 +187,7 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
     """Scores against the number of components, with bars of two standard errors."""
     ax = ax or _new_axes()
     for name in dict.fromkeys(c.covariance_type for c in result.candidates):
-        own = [c[1:] for c in result.candidates if c.covariance_type == name]
+        own = [c[1:4] for c in result.candidates if c.covariance_type == name]
         counts, scores, errors = np.transpose(own)
         ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), marker="o", ms=4, label=name)
     ax.plot(

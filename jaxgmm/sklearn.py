@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api import calls
 from jaxgmm.inference.em import EM
-from jaxgmm.model.problem import SingularError
 from jaxgmm.model.validation import as_choice, as_count, as_floats
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
@@ -26,7 +25,6 @@ _SEEDING = {
     "random": "rows",
     "random_from_data": "rows",
 }
-_LAST_RESORT_RIDGE = 1e-6
 
 
 class _Estimator(DensityMixin, BaseEstimator):
@@ -68,7 +66,7 @@ class _Estimator(DensityMixin, BaseEstimator):
     def _read(self, X: Any, fitting: bool = False, reset: bool = False) -> Float[NDArray, "N D"]:
         return validate_data(
             self,
-            X,
+            np.ma.filled(X.astype(float), np.nan) if np.ma.isMaskedArray(X) else X,
             dtype=np.float64,
             ensure_all_finite="allow-nan",
             ensure_min_samples=1 + fitting,
@@ -95,17 +93,18 @@ class _Estimator(DensityMixin, BaseEstimator):
         }
         return forms[self.covariance_type]
 
-    def _dense(self, compact: NDArray) -> NDArray:
+    def _dense(self, compact: NDArray, n_columns: int) -> NDArray:
         if self.covariance_type in ("full", "tied"):
             return compact
-        return compact.reshape(len(compact), -1, 1) * np.eye(self.n_features_in_)
+        return compact.reshape(len(compact), -1, 1) * np.eye(n_columns)
 
 
 class GaussianMixture(_Estimator):
     """A replacement for `sklearn.mixture.GaussianMixture`, with its arguments and attributes.
 
-    The defaults are those of `jaxgmm.fit`: many varied restarts, a tight tolerance, and no ridge
-    unless every restart is singular. docs/sklearn.md lists all differences.
+    The defaults are those of `jaxgmm.fit`: a thorough search, a tight tolerance and no ridge.
+    `regularised_` says whether maximum likelihood had no sound optimum.
+    docs/sklearn.md lists all differences.
     """
 
     def __init__(
@@ -145,21 +144,11 @@ class GaussianMixture(_Estimator):
         start = self._model() if self.warm_start and hasattr(self, "converged_") else None
         x = self._read(X, fitting=True, reset=start is None)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            try:
-                fit = self._fit(x, sample_weight, start, self.reg_covar or 0)
-            except SingularError:
-                if self.reg_covar is not None:
-                    raise
-                variances = np.nanvar(x, axis=0)
-                fit = self._fit(
-                    x,
-                    sample_weight,
-                    start,
-                    _LAST_RESORT_RIDGE * np.where(variances > 0, variances, 1),
-                )
+            fit = self._fit(x, sample_weight, start)
         self._set_parameters(fit.weights, fit.means, fit.covariances)
         self.converged_, self.n_iter_ = fit.converged, max(fit.n_iter, min(self.max_iter, 1))
         self.lower_bounds_ = (fit.history[-max(self.n_iter_, 1) :] / fit.n_rows).tolist()
+        self.regularised_ = fit.regularised
         self.lower_bound_ = self.lower_bounds_[-1]
         if self.verbose:
             for step in range(0, fit.n_iter + 1, self.verbose_interval):
@@ -180,17 +169,24 @@ class GaussianMixture(_Estimator):
 
     def _n_parameters(self) -> int:
         em = EM(self.n_components, covariance_type=self.covariance_type)
-        return em.n_parameters(self.n_features_in_)
+        return em.n_parameters(np.shape(self.means_)[1])
 
     def _model(self) -> Mixture:
         check_is_fitted(self, "means_")
-        return Mixture(self.weights_, self.means_, self._dense(self.covariances_))
+        n_columns = np.shape(self.means_)[1]
+        # Attributes can be set by hand, and these factors are what scikit-learn predicts from.
+        if not hasattr(self, "precisions_cholesky_"):
+            covariances = self._dense(np.asarray(self.covariances_), n_columns)
+        else:
+            roots = np.linalg.inv(self._dense(np.asarray(self.precisions_cholesky_), n_columns))
+            covariances = roots.mT @ roots
+        return Mixture(self.weights_, self.means_, covariances)
 
-    def _fit(self, x: NDArray, sample_weight: Any, start: Mixture | None, reg_covar: Any) -> Fit:
+    def _fit(self, x: NDArray, sample_weight: Any, start: Mixture | None) -> Fit:
         options = {
             "covariance_type": self.covariance_type,
             "sample_weight": sample_weight,
-            "reg_covar": reg_covar,
+            "reg_covar": self.reg_covar or 0,
             "seed": self._seed(),
             "progress": bool(self.verbose),
         }
@@ -201,7 +197,7 @@ class GaussianMixture(_Estimator):
         given = {"weights": self.weights_init, "means": self.means_init}
         if self.precisions_init is not None:
             given["covariances"] = np.linalg.inv(
-                self._dense(as_floats(self.precisions_init, "precisions_init"))
+                self._dense(as_floats(self.precisions_init, "precisions_init"), x.shape[1])
             )
         given = {name: value for name, value in given.items() if value is not None}
         if start is None and len(given) == 3:
@@ -232,6 +228,7 @@ class GibbsGaussianMixture(_Estimator):
         n_warmup: int = 500,
         n_draws: int = 1000,
         thin: int = 1,
+        effort: float = 1,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -243,6 +240,7 @@ class GibbsGaussianMixture(_Estimator):
         self.n_warmup = n_warmup
         self.n_draws = n_draws
         self.thin = thin
+        self.effort = effort
         self.random_state = random_state
         self.verbose = verbose
 

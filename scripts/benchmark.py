@@ -4,7 +4,7 @@ import argparse
 import platform
 
 import jax
-from benchmarks import core, device, features, modes, samplers, survey
+from benchmarks import core, device, features, modes, quality, samplers, survey
 from benchmarks.tools import Settings
 
 from jaxgmm.model.tiling import cpu_count
@@ -24,6 +24,7 @@ SECTIONS = [
     features.tables,
     features.selection,
     features.defaults,
+    quality.quality,
     survey.single,
     survey.survey,
     survey.calls,

@@ -24,8 +24,11 @@ def _log_wishart_ratio(dof, scale, n, scatter):
     )
 
 
-def log_marginal(x, labels, k, prior, covariance_type):
-    """Log density of the rows and their labels, with every parameter integrated out."""
+def log_marginal(x, labels, k, prior, covariance_type, rounding=0):
+    """Log density of the rows and their labels, with every parameter integrated out.
+
+    `rounding` is the variance of the interval that each cell stands for.
+    """
     d = x.shape[1]
     alpha = np.broadcast_to(prior.concentration, k)
     counts = np.bincount(labels, minlength=k)
@@ -36,6 +39,7 @@ def log_marginal(x, labels, k, prior, covariance_type):
     for j, mean in enumerate(np.broadcast_to(prior.mean, (k, d))):
         y = x[labels == j] - mean
         scatters.append(y.T @ y - np.outer(y.sum(0), y.sum(0)) / (prior.mean_precision + len(y)))
+        scatters[-1] += np.diag(np.broadcast_to(rounding, x.shape)[labels == j].sum(0))
     scale, pairs = prior.scale, list(zip(counts, scatters, strict=True))
     blocks = {
         "full": [(scale, n, s) for n, s in pairs],
@@ -47,19 +51,22 @@ def log_marginal(x, labels, k, prior, covariance_type):
 
 
 class Enumeration:
-    def __init__(self, x, k, prior, covariance_type="full", known=None):
+    def __init__(self, x, k, prior, covariance_type="full", known=None, rounding=0):
         self.x, self.model = x, (k, prior, covariance_type)
+        self.rounding = np.broadcast_to(rounding, x.shape)
         known = np.full(len(x), -1) if known is None else known
         options = [range(k) if label < 0 else [label] for label in known]
         self.labellings = np.array(list(itertools.product(*options)))
-        logs = np.array([log_marginal(x, labels, *self.model) for labels in self.labellings])
+        logs = np.array(
+            [log_marginal(x, labels, *self.model, rounding) for labels in self.labellings]
+        )
         self.log_evidence = logsumexp(logs)
         self.probabilities = np.exp(logs - self.log_evidence)
 
     def density(self, point):
-        x = np.vstack([self.x, point])
+        x, rounding = np.vstack([self.x, point]), np.pad(self.rounding, ((0, 1), (0, 0)))
         logs = [
-            log_marginal(x, np.append(labels, last), *self.model)
+            log_marginal(x, np.append(labels, last), *self.model, rounding)
             for labels in self.labellings
             for last in range(self.model[0])
         ]

@@ -7,7 +7,7 @@ from scipy import special, stats
 from jaxgmm.model.allocation import Expected
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import DOUBLE
-from jaxgmm.model.prior import Hyper
+from jaxgmm.model.prior import Hyper, Rounding
 from jaxgmm.model.problem import Modes
 from jaxgmm.model.rows import pass_over_rows
 from jaxgmm.numerics.arrays import take
@@ -16,28 +16,40 @@ N_ROWS, N_COLUMNS, N_COMPONENTS, N_COPIES = 5, 2, 3, 6000
 
 
 def _draw_prior(rng, prior, covariance_type):
-    """Covariances as precisions, drawn by their definition as sums of outer products."""
-    floor, rate, dof = prior.scale_floor, prior.scale_rate, int(prior.dof)
-    gamma = stats.gamma(0.5, scale=1 / rate)
-    scale = gamma.isf(rng.random((N_COPIES, len(rate))) * gamma.sf(floor))
-    mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, N_COPIES)
-    groups = 1 if covariance_type == "tied" else N_COMPONENTS
-    z = rng.normal(size=(N_COPIES, groups, dof, len(rate))) / np.sqrt(scale)[:, None, None]
-    if covariance_type in ("full", "tied"):
-        roots = np.linalg.cholesky(np.linalg.inv(z.swapaxes(-1, -2) @ z))
-        whitener, scale = np.linalg.inv(roots), scale[..., None] * np.eye(N_COLUMNS)
+    """By the definitions in docs/model.md, with SciPy."""
+    is_dense, size = covariance_type in ("full", "tied"), (N_COPIES, N_COMPONENTS)
+    width = N_COLUMNS if is_dense else 1
+    dof = np.full(N_COPIES, prior.initial.dof)
+    if prior.most_spare_dof is not None:
+        dof = width + 1 + stats.loguniform(1, prior.most_spare_dof).rvs(N_COPIES, rng)
+    gamma = stats.gamma(0.5, scale=dof[:, None] / prior.scale_rate)
+    floor = 0 if prior.scale_floor is None else prior.scale_floor
+    scale = gamma.isf(rng.random((N_COPIES, len(prior.scale_rate))) * gamma.sf(floor))
+    shape = (N_COPIES, *prior.initial.mean_precision.shape)
+    mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, shape)
+    factors = None if prior.initial.factors is None else rng.exponential(size=size)
+    groups = (N_COPIES, 1 if covariance_type == "tied" else N_COMPONENTS)
+    scales = scale[:, None] * (1 if factors is None else factors[..., None])
+    if is_dense:
+        # Bartlett's triangle for the precision, which is then factorised the other way round.
+        lower = np.tril(rng.normal(size=(*groups, width, width)), -1)
+        chi = np.sqrt(rng.chisquare(dof[:, None, None] - np.arange(width), (*groups, width)))
+        lower = (lower + chi[..., None] * np.eye(width)) / np.sqrt(scales)[..., None]
+        whitener = np.linalg.inv(np.linalg.cholesky(np.linalg.inv(lower @ lower.mT)))
+        scale = scale[..., None] * np.eye(N_COLUMNS)
     else:
-        whitener = np.sqrt((z**2).sum(2))
+        whitener = np.sqrt(rng.chisquare(dof[:, None, None], (*groups, scale.shape[1])) / scales)
     noise = rng.normal(size=(N_COPIES, N_COMPONENTS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(whitener), noise)[..., 0]
-    means = prior.mean + offsets / np.sqrt(mean_precision)[:, None, None]
+    means = prior.mean + offsets / np.sqrt(mean_precision).reshape(N_COPIES, -1, 1)
     concentration = np.tile(prior.initial.concentration, (N_COPIES, 1))
     if prior.concentration_rate is not None:
         concentration = (
             rng.exponential(1 / prior.concentration_rate, (N_COPIES, 1)) + 0 * concentration
         )
     log_weights = special.log_softmax(stats.loggamma(concentration).rvs(random_state=rng), axis=1)
-    return Parameters(log_weights, means, whitener), Hyper(concentration, mean_precision, scale)
+    hyper = Hyper(concentration, mean_precision, scale, dof, factors)
+    return Parameters(log_weights, means, whitener), hyper
 
 
 def _dense(whitener):
@@ -59,17 +71,21 @@ def _summaries(prior, parameters, hyper):
     precision = whitener.swapaxes(-1, -2) @ whitener
     offset = (whitener @ (parameters.means[:, 0] - prior.mean[0])[..., None])[..., 0]
     scale = hyper.scale.reshape(N_COPIES, -1)
+    mean_precision = hyper.mean_precision.reshape(N_COPIES, -1)[:, 0]
+    factor = np.ones(N_COPIES) if hyper.factors is None else hyper.factors[:, 0]
     return [
         np.round(parameters.log_weights[:, 0], 10),
         hyper.concentration[:, 0],
-        hyper.mean_precision,
+        mean_precision,
+        hyper.dof,
+        factor,
         scale[:, 0],
         scale[:, -1],
-        precision[:, 0, 0] * scale[:, 0],
-        precision[:, 1, 1] * scale[:, -1],
+        precision[:, 0, 0] * scale[:, 0] * factor,
+        precision[:, 1, 1] * scale[:, -1] * factor,
         np.round(precision[:, 0, 1] / np.sqrt(precision[:, 0, 0] * precision[:, 1, 1]), 12),
-        offset[:, 0] * np.sqrt(hyper.mean_precision),
-        offset[:, 1] * np.sqrt(hyper.mean_precision),
+        offset[:, 0] * np.sqrt(mean_precision),
+        offset[:, 1] * np.sqrt(mean_precision),
     ]
 
 
@@ -77,16 +93,21 @@ def _with_modes(kernel, problem):
     """Any mixtures will do as proposals, given their log-likelihoods."""
     means = np.array([[[-2.0, 0], [0, 1], [2, -1]], [[0, -3], [1, 1], [-1, 4]]])
     modes = Parameters(np.log([[0.5, 0.3, 0.2]] * 2), means, np.tile(np.eye(2) / 3, (2, 3, 1, 1)))
-    scores = jax.vmap(lambda m: pass_over_rows(kernel.structure, DOUBLE, m, problem, Expected())[1])
+    scores = jax.vmap(lambda m: pass_over_rows(kernel.structure, DOUBLE, m, problem, Expected())[2])
     return jax.tree.map(jax.numpy.asarray, problem._replace(modes=Modes(modes, scores(modes))))
 
 
-def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15):
+def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15, floor=False):
     """Run many copies from exact prior draws, then compare them with fresh prior draws."""
     rng = np.random.default_rng(0)
-    # Whole numbers give the learned scale a floor that often binds.
     template = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [5, 6]], float)
     problem = kernel.prepare(template if gaps is None else np.where(gaps, np.nan, template))
+    # Intervals are no generative model; enumeration tests them.
+    prior = problem.prior._replace(rounding=Rounding(np.zeros(N_COLUMNS)))
+    if floor:  # as in files of format 1
+        initial = prior.initial._replace(mean_precision=np.float64(0.1), factors=None)
+        prior = prior._replace(initial=initial, most_spare_dof=None, scale_floor=np.full(2, 0.3))
+    problem = problem._replace(prior=prior)
     parameters, hyper = _draw_prior(rng, problem.prior, kernel.covariance_type)
     # Where each cell of the table lies among the prepared rows.
     cells = problem.columns.units.standardise(template)
@@ -122,7 +143,8 @@ def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15):
             parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, n_sweeps))
         if jumps and problem.kinds is None:  # jumps are between partitions, in a set labelling
             orders = rng.random((N_COPIES, N_COMPONENTS)).argsort(1)
-            parameters = take(parameters, (np.arange(N_COPIES)[:, None], orders))
+            parameters, own = take((parameters, hyper.own), (np.arange(N_COPIES)[:, None], orders))
+            hyper = hyper.with_own(own)
     reached = _summaries(problem.prior, parameters, hyper)
     fresh = _summaries(problem.prior, *_draw_prior(rng, problem.prior, kernel.covariance_type))
     return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

@@ -13,14 +13,14 @@ REFERENCES = json.loads((DATA / "references.json").read_text())
 COVARIANCE_TYPES = ["full", "tied", "diag", "spherical"]
 
 
-def load(file, columns):
+def load(file, columns=None):
     path = DATA / file
     if not path.exists():
         path = Path(os.environ.get("JAXGMM_DATA", DATA)) / file
     if not path.exists():
         pytest.skip(f"{file} is not distributed; see tests/data/README.md")
     header = path.read_text().splitlines()[0].split(",")
-    indices = [header.index(column) for column in columns]
+    indices = columns and [header.index(column) for column in columns]
     return np.genfromtxt(path, delimiter=",", skip_header=1, usecols=indices, ndmin=2)
 
 

@@ -59,15 +59,30 @@ def test_geweke_with_the_learned_prior(covariance_type):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, covariance_type=covariance_type)) > 1e-4
 
 
-def test_geweke_catches_a_wrong_update_of_the_learned_prior():
-    @dataclass(frozen=True)
-    class Miscounted(gm.BlockedGibbs):
-        """Lets empty components into the rates, but not into the shapes."""
+def test_geweke_with_the_prior_of_format_1():
+    assert geweke.smallest_p_value(gm.BlockedGibbs(3), floor=True) > 1e-4
 
-        def draw_hyper(self, noise, prior, old, parameters, counts):
-            return super().draw_hyper(noise, prior, old, parameters, counts + 1)
 
-    assert geweke.smallest_p_value(Miscounted(3)) < 1e-8
+@dataclass(frozen=True)
+class Miscounted(gm.BlockedGibbs):
+    """Lets empty components into the shapes, but not into the rates."""
+
+    def draw_noise(self, key, prior, learned, like, counts):
+        return super().draw_noise(key, prior, learned, like, counts + 1e-9)
+
+
+@dataclass(frozen=True)
+class Unscaled(gm.BlockedGibbs):
+    """Judges the degrees of freedom as if no component had a factor of its own."""
+
+    def draw_dof(self, key, prior, old, parameters, counts):
+        plain = super().draw_dof(key, prior, old._replace(factors=None), parameters, counts)
+        return plain._replace(factors=old.factors)
+
+
+@pytest.mark.parametrize("kernel", [Miscounted, Unscaled])
+def test_geweke_catches_a_wrong_update_of_the_learned_prior(kernel):
+    assert geweke.smallest_p_value(kernel(3)) < 1e-8
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_cuda_lowering_has_no_tf32_and_no_callback(method):
         if method == "em"
         else sampler_type(method.replace("gaps", "blocked")).create(2, table, 10, {}, **options)
     )
-    runner = Task.create(kernel, table).driver(4)
+    runner = Task.create(kernel, table).stage(4).driver
     keys = np.zeros((4, 2), np.uint32)
     with jax.enable_x64(True):
         states = jax.eval_shape(jax.vmap(kernel.init, (0, None)), keys, runner.problem)

@@ -1,3 +1,5 @@
+import re
+
 import arviz as az
 import exact
 import jax
@@ -10,6 +12,7 @@ from scipy import signal
 import jaxgmm as gm
 from jaxgmm.analysis.convergence import assess
 from jaxgmm.analysis.partitions import LOSSES
+from jaxgmm.search.chains import Ancestry
 
 THREE = blobs([0, 10, 20])
 
@@ -64,7 +67,7 @@ def test_a_healthy_default_run(old_faithful):
     assert summary["mean[1, waiting]"].ess_bulk == pytest.approx(az.ess(waits))
     assert all(
         part in " ".join(repr(summary).split())
-        for part in ("97.5%", "mean [3.488, 70.9]", "scale learned", "Converged")
+        for part in ("97.5%", "mean [3.488, 70.9]", "scale learned", "waiting 1.", "Converged")
     )
     assert "&lt;b&gt;$a$" in summary._repr_html_() and "<b>" not in summary._repr_html_()
 
@@ -95,6 +98,11 @@ def test_a_trapped_chain_is_named():
     assert post.diagnose().trapped_chains == [2, 3] and not post.diagnose().ok
     with pytest.warns(gm.ConvergenceWarning, match="Chains 2, 3 are trapped"):
         post.checked(100)
+    assert "init unset" in post.diagnose().verdict
+    searched = gm.Posterior(post._job, post._trace._replace(ancestry=Ancestry(4, 4, np.arange(6))))
+    advised = re.search(r"init=post.draw\((\d), -1\)", searched.diagnose().verdict)
+    again = gm.sample(x, 3, init=searched.draw(int(advised[1]), -1), **options)
+    assert again.log_likelihood.mean() == pytest.approx(post.log_likelihood[0].mean(), abs=2)
 
 
 def test_many_short_chains():

@@ -6,6 +6,12 @@ from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_den
 from scipy import optimize, stats
 
 import jaxgmm as gm
+from jaxgmm.inference.batches import run_alone
+from jaxgmm.inference.momentum import MomentumEM
+from jaxgmm.inference.task import Task
+from jaxgmm.model.reading import read_table
+from jaxgmm.runs.fitting import Fitting
+from jaxgmm.search.policy import Policy
 
 START = gm.Mixture([0.2, 0.3, 0.5], [[2, 50], [3, 70], [4, 85]], 9 * np.eye(2))
 
@@ -83,6 +89,10 @@ def test_default_call_reaches_the_known_optimum(reference):
             x, reference["n_components"], covariance_type=reference["covariance_type"], seed=seed
         )
         assert fit.converged and fit.n_parameters == reference["n_parameters"]
+        assert not fit.regularised
+        if reference["bic"] == 2324.1784:  # a narrow optimum, which holds less mass than this one
+            assert fit.log_likelihood == pytest.approx(-1119.214, abs=0.01)
+            fit = fit.optima[1]
         assert fit.log_likelihood == pytest.approx(reference["log_likelihood"], abs=0.01)
         assert fit.bic == pytest.approx(reference["bic"], abs=0.02)
 
@@ -91,7 +101,7 @@ def test_optima_are_distinct_sorted_and_scored():
     x = faithful()
     fit = gm.fit(x, 3)
     scores = [optimum.log_likelihood for optimum in fit.optima]
-    assert fit.optima[0] is fit and scores == sorted(scores, reverse=True)
+    assert fit.optima[0] is fit and scores[1:] == sorted(scores[1:], reverse=True)
     assert sum(abs(score + 1119.214) < 0.01 for score in scores) == 1
     assert scores == pytest.approx([log_density(optimum, x).sum() for optimum in fit.optima])
 
@@ -152,8 +162,10 @@ def test_wide_rows_match_scikit_learn(covariance_type, n_columns):
 
 def test_momentum_climbs_steadily_to_a_fixed_point_in_far_fewer_steps():
     x = blobs([0, 1.5, 3.5], size=1000)
-    fit = gm.fit(x, 3, n_init=1, seeding="k-means++")
-    first = gm.fit(x, 3, n_init=1, seeding="k-means++", tol=0, max_iter=0)
+    first = gm.Mixture([0.2, 0.3, 0.5], [-1, 2, 3], [1, 1, 1])
+    task = Task.create(MomentumEM(3), read_table(x))
+    fitting = Fitting(task, np.zeros(2, np.uint32), Policy(), 2000, 1e-8, False)
+    fit = gm.Fit.from_optima(task, run_alone(fitting.run(task.read_start(first))).optima)
     plain = gm.fit(x, 3, init=first, max_iter=20_000)
     assert fit.history[0] == pytest.approx(plain.history[0]) and fit.n_iter < plain.n_iter / 4
     assert fit.log_likelihood > plain.log_likelihood - 0.01
@@ -171,9 +183,10 @@ def test_a_run_with_momentum_stops_at_parameters_that_it_scored():
         assert fit.log_likelihood == pytest.approx(fit.history.max(), rel=1e-12)
 
 
-def test_racing_finalists_end_at_a_whole_history():
+def test_overlapping_clusters_on_a_large_table_reach_a_fixed_point():
     x = gm.Mixture([0.3, 0.3, 0.2, 0.2], [0, 1, 2, 4], [1, 1, 1, 1]).simulate(150_000, seed=0)
     fit = gm.fit(x, 4)
-    assert fit.converged and fit.n_iter > 20 and fit.history[-1] == fit.log_likelihood
+    assert fit.converged and not fit.regularised and fit.history[-1] == fit.log_likelihood
     assert np.diff(fit.history).min() > -1e-6 * len(x)
+    assert gm.fit(x, 4, init=fit).log_likelihood < fit.log_likelihood + 0.05
     assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), abs=0.05)

@@ -47,7 +47,9 @@ def no_compiling(monkeypatch):
         ({"x": X + 1j}, "complex"),
         ({"x": pd.DataFrame({"a": X[:, 0], "kind": "b"})}, "'kind' holds text"),
         ({"x": pd.DataFrame({"day": pd.date_range("2020", periods=9)})}, "'day' holds dates"),
-        ({"x": pd.DataFrame({"a": X[:, 0], "b": 0.1})}, "column 'b' is constant"),
+        ({"effort": 0}, "effort must be a number between"),
+        ({"n_components": 10**6}, "the limit for 80 rows is 256"),
+        ({"x": np.zeros((3, 10**5))}, "GiB of memory"),
         ({"n_components": 0}, "n_components must be at least 1"),
         ({"n_components": 2.5}, "n_components must be an integer"),
         ({"covariance_type": "round"}, "covariance_type must be one of"),
@@ -104,7 +106,13 @@ def test_bad_input_is_named_before_compiling(call, change, message):
         (lambda: gm.fit(X, 2, n_init=10**12), "GiB of memory"),
         (lambda: gm.fit(X[:, 0], 2, init=ONE_COLUMN, n_init=3), "n_init"),
         (lambda: gm.fit(X, 2, prior=gm.Prior(concentration=0.1)), "no mode"),
-        (lambda: gm.fit(np.random.default_rng(0).random((4, 10)), 1), "at least 11"),
+        (lambda: gm.fit(X[:4], 5), "4 rows, too few for 5"),
+        (lambda: gm.select(X, range(1, 1001)), "the limit for 80 rows"),
+        (lambda: gm.select(X, range(1, 10**12)), "the limit for 80 rows"),
+        (lambda: gm.fit(X, 10**6, prior=gm.Prior()), "the limit for 80 rows"),
+        (lambda: gm.evidence(X, 10**6), "the limit for 80 rows"),
+        (lambda: gm.select(X, [1, 2], sample_weight=np.full(80, 1 / 80)), "too small for BIC"),
+        (lambda: gm.fit(X, 2, prior=gm.Prior(), sample_weight=np.full(80, 1 / 80)), "Rescale it"),
         (lambda: gm.Prior(concentration=0), "positive"),
         (lambda: gm.Prior(mean=np.nan), "finite"),
         (lambda: gm.Prior(scale=[[1, 2], [2, 1]]), "positive definite"),
@@ -148,19 +156,12 @@ def awkward_tables():
 
 
 @pytest.mark.parametrize("name", awkward_tables())
-def test_awkward_tables_give_sound_results_or_a_cause(name):
+def test_degenerate_tables_give_sound_results(name):
     x, k = awkward_tables()[name]
     results = [gm.sample(x, k, n_warmup=100, n_draws=100), gm.fit(x, k, prior=gm.Prior())]
-    try:
-        results.append(gm.fit(x, k))
-    except ValueError as error:
-        causes = {
-            "identical rows": "repeated",
-            "copied column": "copies",
-            "wide": "rows",
-            "few distinct rows": "distinct",
-        }
-        assert causes[name] in str(error)
+    results.append(gm.fit(x, k))
+    assert results[-1].regularised and "regularised" in repr(results[-1])
+    assert results[-1].log_likelihood == pytest.approx(results[-1].log_density(x).sum(), abs=1e-3)
     for result in results:
         assert (np.linalg.eigvalsh(result.covariances) > 0).all()
         assert np.isfinite(result.log_density(x)).all()

@@ -61,7 +61,7 @@ def test_jumps_between_numbers_of_clusters_match_enumeration():
         gm.Prior(0.2, [0], 0.05, 4, [[0.8]]),
     )
     post = gm.sample(x, 4, prior=prior, n_chains=128)
-    assert len(set(post._trace.modes.parameters.alive.sum(1))) > 1
+    assert len(set((post._trace.modes.parameters.log_weights > -6).sum(1))) > 1
     assert exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]]) < 4.5
 
 

@@ -12,6 +12,8 @@ LAYERS = [
     "numerics",
     "model",
     "inference",
+    "search",
+    "runs",
     "analysis",
     "results",
     "api",

@@ -83,7 +83,7 @@ def test_the_bound_covers_float32s_real_error(n_rows, n_columns):
     @jax.jit
     def single(problem, parameters):
         structure = kernel.structure
-        statistics, _ = rows.pass_over_rows(structure, SINGLE, parameters, problem, Expected())
+        statistics, *_ = rows.pass_over_rows(structure, SINGLE, parameters, problem, Expected())
         scorer = rows.make_scorer(structure, SINGLE, parameters)
         joint = rows.score(structure, scorer, take(problem.data.blocks, 0)).log_joint
         return (

@@ -55,7 +55,7 @@ def test_bic_matches_separate_fits_and_compiles_once(monkeypatch):
     assert result.best.bic == result.scores[3] == pytest.approx(2314.2957, abs=0.01)
     assert result.best.log_density(x).sum() == pytest.approx(-1126.3159, abs=0.01)
     assert [c.score for c in result.candidates[1:3]] == pytest.approx(
-        [2322.1917, 2324.1784], abs=0.01
+        [2322.1917, 2333.7267], abs=0.01
     )
 
 

@@ -92,3 +92,30 @@ def test_pipeline_grid_search_and_pickle(estimator):
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(best)).predict_proba(x), best.predict_proba(x)
     )
+
+
+def test_a_warm_start_recovers_a_component_that_vanished():
+    two, estimator = blobs([[0, 0], [12, 0]]), GaussianMixture(2, warm_start=True, random_state=0)
+    assert estimator.fit(two).fit(two[:100]).weights_.min() > 1e-3
+    np.testing.assert_allclose(np.sort(estimator.fit(two).means_[:, 0]), [0, 12], atol=0.3)
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=["em", "gibbs"])
+def test_masked_cells_are_missing(estimator):
+    x = faithful()[:136]
+    x[::3, 1] = -9999
+    masked = np.ma.masked_equal(x, -9999)
+    assert estimator.fit(masked).means_[0, 1] == pytest.approx(faithful()[:136, 1].mean(), abs=1)
+    np.testing.assert_array_equal(
+        estimator.score_samples(masked), estimator.score_samples(masked.filled(np.nan))
+    )
+
+
+@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+def test_attributes_set_by_hand(covariance_type):
+    x, ours = faithful(), GaussianMixture(3, covariance_type=covariance_type)
+    theirs = mixture.GaussianMixture(3, covariance_type=covariance_type, random_state=0).fit(x)
+    for name in ("weights_", "means_", "precisions_cholesky_"):
+        setattr(ours, name, getattr(theirs, name))
+    np.testing.assert_allclose(ours.score_samples(x), theirs.score_samples(x))
+    assert ours.bic(x) == pytest.approx(theirs.bic(x))

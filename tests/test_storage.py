@@ -97,7 +97,7 @@ def test_bad_files_are_named(tmp_path):
         write()
         with pytest.raises(ValueError, match="not written by jaxgmm"):
             gm.load(path)
-    np.savez(path, **arrays | {"header": json.dumps({"format": "jaxgmm", "version": 2})})
+    np.savez(path, **arrays | {"header": json.dumps({"format": "jaxgmm", "version": 3})})
     with pytest.raises(ValueError, match="newer"):
         gm.load(path)
 
@@ -115,11 +115,44 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     assert gm.load(tmp_path / "file.npz").means.item() == 0 and len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.mark.parametrize("name", ["blocked", "collapsed", "hmc", "fit", "mixture", "mixtures"])
-def test_files_of_format_1_still_open(name):
-    result = gm.load(DATA / "format_1" / f"{name}.npz")
-    expected = json.loads((DATA / "format_1" / "log_densities.json").read_text())[name]
-    assert result.columns == ("a", "b")
-    np.testing.assert_allclose(result.log_density([[0, 0], [3, 2]]), expected)
-    if isinstance(result, gm.Posterior):
-        assert result.resume(2).means.shape == (2, 12, 2, 2)
+FORMAT_1 = json.loads((DATA / "format_1" / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_files_of_format_1_predict_and_resume_as_they_did(name, tmp_path):
+    """The expected values come from the release that wrote the files."""
+    first, expected = gm.load(DATA / "format_1" / f"{name}.npz"), FORMAT_1[name]
+    first.save(tmp_path / "again")
+    for result in (first, gm.load(tmp_path / "again")):
+        assert result.columns == ("a", "b")
+        for call in ("log_density", "predict_proba"):
+            np.testing.assert_allclose(getattr(result, call)([[0, 0], [3, 2]]), expected[call])
+        if "resumed" in expected:
+            assert "Prior" in repr(result.summary())
+            resumed = result.resume(16).log_likelihood[:, -1]
+            np.testing.assert_allclose(resumed, expected["resumed"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "format_2").glob("*.npz")), ids=lambda p: p.stem)
+def test_format_2_keeps_its_names(path, tmp_path):
+    gm.load(path).save(tmp_path / "again")
+    with np.load(path) as old, np.load(tmp_path / "again") as new:
+        assert json.loads(old["header"].item()) == json.loads(new["header"].item())
+        np.testing.assert_equal(dict(new) | {"header": None}, dict(old) | {"header": None})
+
+
+def test_redundant_columns_and_a_start_are_saved(tmp_path):
+    x = X.assign(constant=3.0, copy=X["ü"])
+    start = gm.fit(x, 2)
+    start = gm.Mixture(start.weights[::-1], start.means[::-1], start.covariances[::-1])
+    whole, part = (gm.sample(x, 2, init=start, n_draws=n, **RUN) for n in (50, 37))
+    part.save(tmp_path / "run")
+    resumed = gm.load(tmp_path / "run").resume(13)
+    np.testing.assert_array_equal(resumed.covariances, whole.covariances)
+    np.testing.assert_array_equal(resumed.log_density(x), whole.log_density(x))
+    assert resumed.means[..., 0, 0].mean() > 3
+
+
+def test_a_posterior_on_chosen_devices_pickles():
+    post = gm.sample(X, 2, n_draws=37, devices=1, **RUN)
+    assert_same(pickle.loads(pickle.dumps(post)).resume(3), post.resume(3))

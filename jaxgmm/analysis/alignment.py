@@ -15,6 +15,7 @@ from jaxgmm.model.data import Block, block_rows
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.tiling import cpu_count
+from jaxgmm.numerics.arrays import repeat
 from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
@@ -27,10 +28,11 @@ def find_orders(
     occupied: Bool[NDArray, "C S K"],
     log_likelihood: Float[NDArray, "C S"],
     kinds: Int[NDArray, " K"],
+    init: Parameters | None,
 ) -> Int[NDArray, "C S K"]:
     """For each draw, which of its components takes each place. Only equal kinds change places.
 
-    Places run over the usually occupied components first, each group by its first mean.
+    Places follow `init`, if there is one, and otherwise `usual_order`.
     """
     size = ensemble.n_components
     n_points = int(np.clip(32 * size, 128, 1024))
@@ -62,14 +64,30 @@ def find_orders(
         average = np.take_along_axis(known, orders[..., None], 1).mean(0)
         if np.array_equal(previous, orders):
             break
-    first_means = np.median(np.take_along_axis(sample.parameters.means[..., 0], orders, 1), 0)
-    is_rare = np.take_along_axis(in_use, orders, 1).mean(0) < 0.5
-    average[np.argsort(kinds, kind="stable")] = average[np.lexsort([first_means, is_rare, kinds])]
+    if init is None:
+        means = np.median(np.take_along_axis(sample.parameters.means, orders[..., None], 1), 0)
+        is_rare = np.take_along_axis(in_use, orders, 1).mean(0) < 0.5
+        average = average[usual_order(means, is_rare, kinds)]
+    else:
+        at_start = np.asarray(classify(repeat(init, group_size), block))[0]
+        average = average[_assign(average[None], at_start, kinds)[0]]
     everyone = groups(np.arange(ensemble.size))
     found = in_threads(
         lambda members: _assign(probabilities(members), average, kinds), everyone, cpu_count()
     )
     return np.concatenate(found).reshape(occupied.shape)
+
+
+def usual_order(
+    means: Float[NDArray, "K D"], is_empty: Bool[NDArray, " K"], kinds: Int[NDArray, " K"]
+) -> Int[NDArray, " K"]:
+    """Which component takes each place: by ascending first mean, with the empty ones last.
+
+    Later columns break ties. Only components of equal kind change places.
+    """
+    order = np.empty(len(kinds), int)
+    order[np.argsort(kinds, kind="stable")] = np.lexsort([*means.T[::-1], is_empty, kinds])
+    return order
 
 
 def reorder(values: NDArray, orders: Int[NDArray, "C S K"]) -> NDArray:

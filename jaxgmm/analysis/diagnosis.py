@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgmm.analysis.convergence import FEWEST_DRAWS, MANY_CHAINS, Convergence, plain_rhat
 from jaxgmm.inference.sampler import Draw
-from jaxgmm.inference.starts import Ancestry
+from jaxgmm.search.chains import Ancestry
 from jaxgmm.shapes import Float, NDArray
 
 RHAT_LIMIT = 1.01
@@ -67,7 +67,7 @@ def diagnose(
     # Many short chains keep R-hat above its limit however well they have converged.
     judged = {name: np.fmin(rhats[name], nested[name]) for name in quantities}
     unsettled = [name for name in quantities if judged[name] >= RHAT_LIMIT]
-    faults = _chain_faults(trapped, draws)
+    faults = _chain_faults(trapped, draws, ancestry)
     if n_draws < FEWEST_DRAWS:
         faults.append(f"At least {FEWEST_DRAWS} draws a chain are needed to judge convergence.")
     elif unsettled and not trapped:
@@ -107,10 +107,10 @@ def diagnose(
     return Diagnosis(not faults, rhat, nested_rhat, ess, trapped, quantities, verdict)
 
 
-def quick_faults(draws: Draw, n_parameters: int) -> list[str]:
+def quick_faults(draws: Draw, n_parameters: int, ancestry: Ancestry | None) -> list[str]:
     """What is plainly wrong, from the log-likelihood and HMC's own reports alone."""
     trapped = trapped_chains(draws.log_likelihood, n_parameters)
-    faults = _chain_faults(trapped, draws)
+    faults = _chain_faults(trapped, draws, ancestry)
     if not trapped and draws.log_likelihood.shape[1] >= 200:
         rhat = plain_rhat(draws.log_likelihood)
         if rhat > _ALARMING_RHAT:
@@ -133,14 +133,19 @@ def trapped_chains(log_likelihood: Float[NDArray, "C S"], n_parameters: int) -> 
     return np.flatnonzero(levels < limit).tolist()
 
 
-def _chain_faults(trapped: list[int], draws: Draw) -> list[str]:
+def _chain_faults(trapped: list[int], draws: Draw, ancestry: Ancestry | None) -> list[str]:
     faults = []
     if trapped:
         levels = draws.log_likelihood.mean(1)
+        advice = (
+            "Sample again with init unset."
+            if ancestry is None
+            else "Sample again with a higher effort, or from the best chain's last draw with "
+            f"init=post.draw({levels.argmax()}, -1)."
+        )
         faults.append(
             f"{_chains(trapped)} trapped in a poorer mode, up to {np.ptp(levels):,.0f} "
-            "log-likelihood units below the best. Sample again with init unset, or with "
-            "init=gm.fit(...)."
+            f"log-likelihood units below the best. {advice}"
         )
     if draws.transition is None:
         return faults
@@ -163,14 +168,13 @@ def _limits(n_chains: int, ancestry: Ancestry | None) -> list[str]:
         return ["A single chain cannot show whether other modes exist."]
     if ancestry is None:
         return ["All chains began at init, so they cannot show whether other modes exist."]
-    if not ancestry.n_moved:
+    if ancestry.n_agreeing == ancestry.n_searches:
         return []
     note = (
-        f"{ancestry.n_moved:,} of {n_chains:,} chains began at an optimum that another chain's "
-        f"search found; {ancestry.n_agreeing:,} of {ancestry.n_searches:,} independent searches "
-        "reached it."
+        f"The chains began at an optimum that {ancestry.n_agreeing:,} of {ancestry.n_searches:,} "
+        "independent searches reached."
     )
-    return [note + " A better one may exist: compare other seeds." * (ancestry.n_agreeing < 2)]
+    return [note + " A better one may exist: raise effort." * (ancestry.n_agreeing < 2)]
 
 
 def _chains(numbers: list[int]) -> str:

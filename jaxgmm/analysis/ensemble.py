@@ -6,9 +6,11 @@ from functools import cached_property
 import jax
 import numpy as np
 
+from jaxgmm.inference.task import Task
 from jaxgmm.model.covariance import STRUCTURES, Structure
 from jaxgmm.model.parameters import Parameters, Units, standard_parameters
 from jaxgmm.model.precision import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
+from jaxgmm.model.redundancy import Redundant
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
@@ -26,12 +28,23 @@ class Ensemble:
         """One mixture in the user's units, held in the cheapest structure that it has."""
         dense = np.count_nonzero(covariances) > means.size
         structure = STRUCTURES["full" if dense else "diag"]
-        centre = weights @ means
+        # The mean nearest zero, as subtracting a larger one could erase that component's digits.
+        centre = np.take_along_axis(means, abs(means).argmin(0)[None], 0)[0]
         variances = np.diagonal(covariances, axis1=1, axis2=2) + (means - centre) ** 2
         units = Units(centre, np.sqrt(weights @ variances))
         return cls(
             structure, units, standard_parameters(structure, units, weights, means, covariances)
         )
+
+    @classmethod
+    def of_task(cls, task: Task, parameters: Parameters) -> "Ensemble":
+        """What an algorithm found, which lacks the redundant columns."""
+        return cls(task.kernel.structure, task.problem.columns.units, parameters)
+
+    def widened(self, redundant: Redundant | None) -> "Ensemble":
+        if redundant is None:
+            return self
+        return Ensemble(self.structure, redundant.units, redundant.widen(self.parameters))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,9 +81,13 @@ class Ensemble:
     def pick(self, flat_index: Array) -> "Ensemble":
         return replace(self, parameters=self.gather(self.parameters, flat_index))
 
-    def first_components(self, count: int) -> "Ensemble":
-        where = (slice(None),) * len(self.shape) + (slice(count),)
-        return replace(self, parameters=take(self.parameters, where))
+    def of_components(self, components: Int[NDArray, " M"]) -> "Ensemble":
+        """Of a single mixture."""
+        log_weights, means, whitener = self.parameters
+        whitener = whitener[components] if len(whitener) > 1 else whitener
+        return replace(
+            self, parameters=Parameters(log_weights[components], means[components], whitener)
+        )
 
     def thinned(self, most: int) -> "Ensemble":
         """At most `most` members, evenly spread."""

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
-from jaxgmm.api.calls import read_dtype, read_stopping
-from jaxgmm.inference import many
+from jaxgmm.api.calls import read_dtype, read_policy, read_stopping
+from jaxgmm.inference.batches import run_together
 from jaxgmm.inference.blocked_gibbs import BlockedGibbs
 from jaxgmm.inference.em import EM
 from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.task import Task
 from jaxgmm.model.prior import Prior
 from jaxgmm.model.reading import read_table
@@ -18,6 +17,8 @@ from jaxgmm.model.table import Table
 from jaxgmm.model.validation import as_count, as_key
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.posterior import Posterior
+from jaxgmm.runs.fitting import Fitting
+from jaxgmm.runs.sampling import Job, Request
 
 Result = TypeVar("Result")
 
@@ -28,7 +29,8 @@ def fit_many(
     *,
     covariance_type: str = "full",
     prior: Prior | None = None,
-    n_init: int = 8,
+    n_init: int | None = None,
+    effort: float = 1,
     max_iter: int = 2000,
     tol: float = 1e-8,
     seed: Any = 0,
@@ -37,22 +39,20 @@ def fit_many(
 ) -> list[Fit]:
     """`fit` for each data set. They may differ in length, but not in their number of columns.
 
-    Each gets its own units, default prior and `n_init` restarts.
+    Each gets the answer that `fit` would give it alone.
     """
     max_iter, tol = read_stopping(max_iter, tol)
-    n_init, key = as_count(n_init, "n_init"), as_key(seed)
+    plan, key = read_policy(effort, n_init), as_key(seed)
     em = (MomentumEM if tol > 0 else EM)(n_components, covariance_type=covariance_type, prior=prior)
 
-    def make_task(table: Table) -> Task:
+    def prepare(table: Table) -> Fitting:
         task = Task.create(em, table, read_dtype(dtype))
-        em.require_enough_rows(task.n_rows, table.values.shape[1])
-        return task
+        return Fitting(task, key, plan, max_iter, tol, progress)
 
-    tasks = _for_each(make_task, _read_tables(data_sets))
-    em.require_possible(len(tasks) * n_init, max_iter, tasks[0].problem)
-    fits = _for_each(
-        Fit.from_optima, tasks, many.fit_many(tasks, key, n_init, max_iter, tol, progress)
-    )
+    fittings = _for_each(prepare, _read_tables(data_sets))
+    fittings[0].require_possible(len(fittings))
+    results = run_together([fitting.run() for fitting in fittings])
+    fits = [Fit.from_optima(f.task, r.optima) for f, r in zip(fittings, results, strict=True)]
     if tol > 0:
         _warn_of(
             [i for i, fit in enumerate(fits) if not fit.converged],
@@ -71,25 +71,24 @@ def sample_many(
     n_warmup: int = 500,
     n_draws: int = 1000,
     thin: int = 1,
+    effort: float = 1,
     seed: Any = 0,
     dtype: Any = None,
     progress: bool | None = None,
 ) -> list[Posterior]:
-    """Blocked Gibbs for each data set, with `n_chains` chains each. See `fit_many`."""
+    """`sample` by blocked Gibbs for each data set, with `n_chains` chains each. See `fit_many`."""
     kernel = BlockedGibbs(n_components, covariance_type=covariance_type, prior=prior)
     n_chains, thin, key = as_count(n_chains, "n_chains"), as_count(thin, "thin"), as_key(seed)
     n_warmup, n_draws = as_count(n_warmup, "n_warmup", least=0), as_count(n_draws, "n_draws")
 
-    def make_job(table: Table) -> Job:
-        table = table.copy()
-        return Job(
-            Task.create(kernel, table, read_dtype(dtype) or "float64"), table, n_chains, thin
-        )
-
-    jobs = _for_each(make_job, _read_tables(data_sets))
-    posteriors = list(
-        map(Posterior, jobs, many.sample_many(jobs, key, n_warmup, n_draws, progress))
+    request = Request(key, read_policy(effort), n_warmup, n_draws, progress)
+    jobs = _for_each(
+        lambda table: Job.create(kernel, table, n_chains, thin, read_dtype(dtype)),
+        _read_tables(data_sets),
     )
+    jobs[0].require_possible(n_warmup, n_draws, len(jobs))
+    traces = run_together([job.work(request, job.task.stage(n_chains)) for job in jobs])
+    posteriors = list(map(Posterior, jobs, traces))
     _warn_of([i for i, post in enumerate(posteriors) if post.plain_faults()], "The chains disagree")
     return posteriors
 
@@ -109,11 +108,11 @@ def _read_tables(data_sets: Iterable[Any]) -> list[Table]:
     return tables
 
 
-def _for_each(work: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
+def _for_each(work: Callable[..., Result], data_sets: Iterable[Any]) -> list[Result]:
     results = []
-    for position, own in enumerate(zip(*arguments, strict=True)):
+    for position, own in enumerate(data_sets):
         try:
-            results.append(work(*own))
+            results.append(work(own))
         except ValueError as error:
             raise ValueError(f"Data set {position}: {error}") from None
     return results

@@ -8,21 +8,23 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
+from jaxgmm.inference.batches import run_alone
 from jaxgmm.inference.em import EM
 from jaxgmm.inference.methods import sampler_type
 from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.placement import agreed, read_devices
-from jaxgmm.inference.restarts import MOST_RESTARTS, Restarts
-from jaxgmm.inference.sampling import Job
+from jaxgmm.inference.placement import read_devices
 from jaxgmm.inference.seeding import SEEDINGS
 from jaxgmm.inference.task import Task
 from jaxgmm.model.precision import LADDERS
 from jaxgmm.model.prior import Prior
 from jaxgmm.model.reading import read_training_table
-from jaxgmm.model.validation import as_choice, as_count, as_key
+from jaxgmm.model.validation import as_choice, as_count, as_key, as_number
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.posterior import Posterior
+from jaxgmm.runs.fitting import Fitting
+from jaxgmm.runs.sampling import Job, Request
+from jaxgmm.search.policy import MOST_EFFORT, Policy
 
 
 def fit(
@@ -37,6 +39,7 @@ def fit(
     labels: Any = None,
     n_init: int | None = None,
     seeding: str = "varied",
+    effort: float = 1,
     max_iter: int = 2000,
     tol: float = 1e-8,
     reg_covar: Any = 0,
@@ -45,7 +48,10 @@ def fit(
     devices: Any = None,
     progress: bool | None = None,
 ) -> Fit:
-    """Fit a Gaussian mixture by EM, from many starts at once.
+    """Fit a Gaussian mixture by EM, at the optimum that holds the most posterior mass.
+
+    Without a prior, that is the maximum-likelihood estimate if it is sound, and otherwise a
+    regularised one. Components are numbered by their first mean, unless something pins them.
 
     Parameters
     ----------
@@ -64,17 +70,18 @@ def fit(
     labels : array of shape (N,), optional
         The known component of each row, or -1.
     n_init : int, optional
-        Number of restarts: by default 128, falling to 4 as they get costly. On a large table they
-        run on a sample of the rows, and the best distinct ones continue on all rows. Only when it
-        is unset are the best restarts also improved by splitting and merging components.
+        The number of starts that the search tries. By default it takes 32 at a time, fewer for
+        costly models, until independent searches agree.
     seeding : {"varied", "k-means++", "rows"}
         How restarts pick their first means: in several ways by turn, spread out, or uniformly.
+    effort : float
+        Scales the search. A higher one repeats the default search, and then goes on.
     max_iter : int
     tol : float
-        Stop when a step would gain less than this per row. With 0, every restart takes exactly
-        `max_iter` plain steps on all rows; otherwise restarts are sped up by momentum.
+        Stop when a step would gain less than this per row. With 0, EM takes exactly `max_iter`
+        plain steps on all rows, from `n_init` searched starts; otherwise it uses momentum.
     reg_covar : float or array of shape (D,)
-        Added to every variance, in the data's units, so that degenerate data still give a fit.
+        Added to every variance in each EM step, in the data's units.
     seed : int, JAX key or None
     dtype : {"float32", "float64"}, optional
         The arithmetic of the pass over the rows. By default, float32 wherever it is accurate.
@@ -92,20 +99,14 @@ def fit(
         fixed=fixed,
         reg_covar=reg_covar if np.any(reg_covar) else None,
     )
-    cycle = as_choice(seeding, "seeding", SEEDINGS)
-    n_init = None if n_init is None else as_count(n_init, "n_init")
+    plan = read_policy(effort, n_init, seeding)
     if init is not None and (n_init not in (None, 1) or seeding != "varied"):
         raise ValueError("init is the one start, so n_init and seeding must be left unset.")
     key, table = as_key(seed), read_training_table(x, sample_weight, labels, em.n_components)
     task = Task.create(em, table, read_dtype(dtype), read_devices(devices))
-    em.require_enough_rows(task.n_rows, table.values.shape[1])
-    em.require_possible(n_init or MOST_RESTARTS, max_iter, task.problem)
-    restarts = Restarts(task, max_iter, tol, progress)
-    if init is None:
-        optima = restarts.from_seeds(agreed(key, task.devices), n_init, cycle)
-    else:
-        optima = restarts.from_start(em.read_start(init, task.problem, table.names))
-    best = Fit.from_optima(task, sorted(optima, key=restarts.is_propped_up))
+    fitting = Fitting(task, key, plan, max_iter, tol, progress)
+    fitted = run_alone(fitting.run(None if init is None else task.read_start(init)))
+    best = Fit.from_optima(task, fitted.optima, keeps_order=init is not None)
     if tol > 0 and not best.converged:
         message = f"EM was still improving after max_iter={max_iter} steps; raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -127,6 +128,7 @@ def sample(
     n_warmup: int = 500,
     n_draws: int = 1000,
     thin: int = 1,
+    effort: float = 1,
     step_size: float | None = None,
     n_leapfrog: int | None = None,
     target_accept: float | None = None,
@@ -139,14 +141,16 @@ def sample(
 
     Parameters
     ----------
-    x, n_components, covariance_type, fixed, sample_weight, labels, seed, dtype, devices, progress
+    x, n_components, covariance_type, fixed, sample_weight, labels
         As for `fit`, but weights must be whole numbers.
+    effort, seed, dtype, devices, progress
+        As for `fit`.
     method : {"blocked", "collapsed", "hmc"}
     prior : Prior or function, optional
         By default ``Prior()``, which follows the data's units and learns its own scale. HMC also
         takes a NumPyro function that returns ``(weights, means, covariances)``.
     init : Mixture, optional
-        Where every chain starts. By default each chain searches for a start of its own.
+        Where every chain starts. By default, chains share out the best optima of a search.
     n_chains : int
     n_warmup : int
         Sweeps that each chain discards first.
@@ -169,7 +173,8 @@ def sample(
     moves = {name: value for name, value in moves.items() if value is not None}
     kernel = sampler.create(n_components, table, n_warmup, moves, **options)
     job = Job.create(kernel, table, n_chains, thin, read_dtype(dtype), read_devices(devices))
-    start = None if init is None else kernel.read_start(init, job.task.problem, table.names)
+    start = None if init is None else job.task.read_start(init)
+    request = Request(key, read_policy(effort), n_warmup, n_draws, progress, start)
     if getattr(prior, "improper_if_rows_repeat", False) and job.task.rows.has_repeats:
         warnings.warn(
             "Some rows of x repeat, so this prior's posterior is improper: a covariance can shrink "
@@ -177,7 +182,15 @@ def sample(
             ConvergenceWarning,
             stacklevel=2,
         )
-    return Posterior(job, job.run(key, start, n_warmup, n_draws, progress)).checked(n_draws)
+    return Posterior(job, job.run(request, may_stop_early=True)).checked(n_draws)
+
+
+def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Policy:
+    return Policy(
+        as_number(effort, "effort", 0, MOST_EFFORT),
+        None if n_init is None else as_count(n_init, "n_init"),
+        as_choice(seeding, "seeding", SEEDINGS),
+    )
 
 
 def read_stopping(max_iter: Any, tol: Any) -> tuple[int, float]:

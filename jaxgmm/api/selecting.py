@@ -1,30 +1,24 @@
 """`select` and `evidence`: how many components?"""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from jaxgmm.analysis import criteria
-from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.api.calls import sample
-from jaxgmm.inference import evidence as smc
+from jaxgmm.api import comparisons
+from jaxgmm.api.calls import read_policy, sample
 from jaxgmm.inference.blocked_gibbs import BlockedGibbs
 from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs
+from jaxgmm.inference.kernel import MOST_COMPONENTS
 from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.restarts import Optimum, Restarts, explain_failure
-from jaxgmm.inference.sampling import Job
 from jaxgmm.inference.task import Task
 from jaxgmm.model.prior import Prior
 from jaxgmm.model.reading import read_training_table
 from jaxgmm.model.table import Table
 from jaxgmm.model.validation import as_choice, as_count, as_key
-from jaxgmm.numerics import random
-from jaxgmm.results.fit import Fit
 from jaxgmm.results.selection import CRITERIA, Candidate, Selection
-
-# A step that gains less than this in total cannot change a ranking. The winner runs to the end.
-_RANKING_GAIN = 0.02
+from jaxgmm.runs import evidence as smc
 
 
 def select(
@@ -36,13 +30,14 @@ def select(
     prior: Prior | None = None,
     sample_weight: Any = None,
     n_init: int | None = None,
+    effort: float = 1,
     seed: Any = 0,
 ) -> Selection:
     """Compare numbers of components, and covariance types if several are given.
 
     Parameters
     ----------
-    x, prior, sample_weight, seed
+    x, prior, sample_weight, effort, seed
         As for `fit` and `sample`. The prior must treat all components alike.
     n_components : iterable of int
         Such as ``range(1, 9)``.
@@ -55,7 +50,7 @@ def select(
     """
     as_choice(criterion, "criterion", CRITERIA)
     counts = (
-        sorted({as_count(k, "n_components") for k in n_components})
+        sorted({as_count(k, "n_components") for k in islice(n_components, MOST_COMPONENTS + 1)})
         if isinstance(n_components, Iterable)
         else []
     )
@@ -73,7 +68,7 @@ def select(
     kind = {"loo": BlockedGibbs, "evidence": CollapsedGibbs}.get(criterion, MomentumEM)
     if n_init is not None and kind is not MomentumEM:
         raise ValueError('n_init applies only to criterion="bic" and "icl".')
-    n_init = None if n_init is None else as_count(n_init, "n_init")
+    plan = read_policy(effort, n_init)
     key, table = as_key(seed), read_training_table(x, sample_weight, None, counts[-1])
     table = _evidence_rows(table) if kind is CollapsedGibbs else table
     # Every model has the largest count's shape, with its spare components switched off.
@@ -82,9 +77,11 @@ def select(
     ]
     tasks = [task.with_alive(count) for task in widest for count in counts]
     if kind is MomentumEM:
-        return _by_optimum(criterion, tasks, key, n_init)
+        return comparisons.by_optimum(criterion, tasks, key, plan)
     scores, errors = (
-        _by_leaving_out(tasks, key) if kind is BlockedGibbs else _by_evidence(tasks, key)
+        comparisons.by_leaving_out(tasks, key, plan)
+        if kind is BlockedGibbs
+        else comparisons.by_evidence(tasks, key)
     )
     candidates = [
         Candidate(t.kernel.covariance_type, t.n_alive, float(s), float(e))
@@ -97,9 +94,10 @@ def select(
         covariance_type=choice.covariance_type,
         prior=prior,
         sample_weight=sample_weight,
+        effort=effort,
         seed=key,
     )
-    return Selection(criterion, candidates, choice, best)
+    return Selection(criterion, candidates, choice, best, list(scores.max() - scores))
 
 
 def evidence(
@@ -132,54 +130,3 @@ def _evidence_rows(table: Table) -> Table:
             'The evidence cannot be estimated with missing values; criterion="loo" can.'
         )
     return table if table.weights is None else table.written_out()
-
-
-def _by_optimum(
-    criterion: str, tasks: list[Task], key: random.Key, n_init: int | None
-) -> Selection:
-    def scored(task: Task, optima: list[Optimum]) -> Candidate:
-        score = np.nan
-        if optima:
-            fit = Fit.from_optima(task, optima[:1])
-            score = fit.bic
-            if criterion == "icl":
-                whole = Ensemble(
-                    task.kernel.structure, task.problem.columns.units, optima[0].state.parameters
-                )
-                score += 2 * criteria.classification_entropy(whole, task.rows)
-        return Candidate(task.kernel.covariance_type, task.n_alive, score)
-
-    rough = 1e-8 if tasks[0].n_rows < 10_000 else _RANKING_GAIN / tasks[0].total_weight
-    found = [Restarts(task, 2000, rough, False, width=2).from_seeds(key, n_init) for task in tasks]
-    if not any(found):
-        raise ValueError(explain_failure(tasks[0]))
-    candidates = list(map(scored, tasks, found))
-    winner = int(np.nanargmin([candidate.score for candidate in candidates]))
-    task, optima = tasks[winner], found[winner]
-    if rough > 1e-8 and (
-        final := Restarts(task, 2000, 1e-8, False, width=2).from_start(optima[0].state.parameters)
-    ):
-        optima = [final[0]._replace(n_restarts=optima[0].n_restarts), *optima[1:]]
-        candidates[winner] = scored(task, optima)
-    return Selection(criterion, candidates, candidates[winner], Fit.from_optima(task, optima))
-
-
-def _by_leaving_out(tasks: list[Task], key: random.Key) -> tuple[np.ndarray, np.ndarray]:
-    def pointwise(task: Task) -> np.ndarray:
-        draws = Job(task, task.rows, n_chains=8, thin=2).run(key, None, 1000, 500, False).draws
-        return criteria.leave_one_out(
-            Ensemble(task.kernel.structure, task.problem.columns.units, draws.parameters), task.rows
-        )
-
-    values = np.array(list(map(pointwise, tasks)))
-    weights, total = tasks[0].rows.weights, tasks[0].total_weight
-    scores = np.average(values, 1, weights) * total
-    # Paired with the best model row by row, which is far tighter than two separate errors.
-    differences = values - values[scores.argmax()] - (scores - scores.max())[:, None] / total
-    return scores, np.sqrt(np.average(differences**2, 1, weights) * total)
-
-
-def _by_evidence(tasks: list[Task], key: random.Key) -> tuple[np.ndarray, np.ndarray]:
-    scores, errors = np.array([smc.estimate(task, key) for task in tasks]).T
-    paired = np.hypot(errors, errors[scores.argmax()])
-    return scores, np.where(np.arange(len(tasks)) == scores.argmax(), errors, paired)

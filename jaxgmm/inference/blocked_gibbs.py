@@ -44,17 +44,20 @@ class BlockedGibbs(Sampler):
     ) -> tuple[GibbsState, Info]:
         structure, prior, old = self.structure, prior_of(problem), state.parameters
 
-        def draw_labels(key: random.Key, parameters: Parameters) -> Labelling:
+        def draw_labels(key: random.Key, parameters: Parameters) -> rows.Totals:
             return rows.pass_over_rows(structure, arithmetic, parameters, problem, Drawn(key))
 
-        drawn, log_likelihood = labelling = draw_labels(key, old)
-        students = self.students(problem, state.hyper, drawn) if self.keep_students else None
-        statistics, is_stale = self._relabel(key, state, problem, labelling, draw_labels)
-        hyper = draw_concentration(key, prior, state.hyper, statistics.counts)
+        drawn, log_likelihood, _ = draw_labels(key, old)
+        statistics, hyper, is_stale = self._relabel(
+            key, state, problem, drawn, lambda key, mode: (draw_labels(key, mode).statistics, None)
+        )
+        hyper = draw_concentration(key, prior, hyper, statistics.counts)
+        hyper = select(is_stale, hyper, self.draw_dof(key, prior, hyper, old, drawn.counts))
         noise = self.draw_noise(key, prior, hyper, old, statistics.counts)
         hyper = select(is_stale, hyper, self.draw_hyper(noise, prior, hyper, old, drawn.counts))
         new = self.draw_parameters(noise, problem, hyper, statistics)
         error = rounding_error(structure, arithmetic, problem, new, statistics)
+        students = self.students(problem, hyper, statistics)
         info = Info(old, log_likelihood, drawn.counts, error, students)
         return GibbsState(new, hyper, state.n_sweeps + 1), info
 
@@ -63,16 +66,18 @@ class BlockedGibbs(Sampler):
         key: random.Key,
         state: GibbsState,
         problem: Problem,
-        labelling: Labelling,
+        drawn: Statistics,
         draw_labels: Callable[[random.Key, Parameters], Labelling],
-    ) -> tuple[Statistics, Bool[Array, ""]]:
+    ) -> tuple[Statistics, Hyper, Bool[Array, ""]]:
         """Try the jumps and swaps that are due, and say whether any were.
 
         They integrate the parameters out, so the prior cannot learn from those in the same sweep.
         """
         structure, (_, hyper, n_sweeps) = self.structure, state
-        statistics, _ = maybe_jump(structure, key, problem, hyper, n_sweeps, labelling, draw_labels)
-        swapped, _ = maybe_swap(structure, key, problem, hyper, statistics)
+        (statistics, _), hyper = maybe_jump(
+            structure, key, problem, hyper, n_sweeps, (drawn, None), draw_labels
+        )
+        *swapped, _ = maybe_swap(structure, key, problem, hyper, statistics)
         swap_is_due = problem.kinds is not None and n_sweeps % 2 == 1
-        any_is_due = swap_is_due | jump_is_due(problem, n_sweeps)
-        return select(swap_is_due, swapped, statistics), any_is_due
+        statistics, hyper = select(swap_is_due, swapped, [statistics, hyper])
+        return statistics, hyper, swap_is_due | jump_is_due(problem, n_sweeps)

@@ -1,8 +1,8 @@
 """Collapsed Gibbs sampling: each label given all the others, with the parameters integrated out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jaxgmm.inference.jumps import maybe_jump
 from jaxgmm.inference.kernel import Info
 from jaxgmm.inference.sampler import Sampler, prior_of
 from jaxgmm.inference.swaps import maybe_swap
-from jaxgmm.model import conjugate, rows
+from jaxgmm.model import conjugate, hyper_modes, rows
 from jaxgmm.model.allocation import Given
+from jaxgmm.model.columns import Columns
 from jaxgmm.model.hyper import draw_concentration
-from jaxgmm.model.hyper import mode as hyper_mode
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import CENTRED, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
@@ -71,8 +71,14 @@ class CollapsedGibbs(Sampler):
                 raise ValueError(f'Collapsed Gibbs cannot take {feature}; method="blocked" can.')
         return table
 
-    def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
-        return replace(self, keep_students=True)
+    def make_problem(self, table: Table, columns: Columns | None = None) -> Problem:
+        problem = super().make_problem(table, columns)
+        if (rounding := prior_of(problem).rounding) and rounding.relative is not None:
+            raise ValueError(
+                "Collapsed Gibbs and the evidence cannot take values some 1e10 cluster widths from "
+                'the rest; method="blocked" can. If they mark missing values, make them NaN.'
+            )
+        return problem
 
     def first_state(
         self, key: random.Key, parameters: Parameters, problem: Problem
@@ -83,7 +89,10 @@ class CollapsedGibbs(Sampler):
         members = labels == np.arange(self.n_components)[:, None]
         counts = (members * problem.data.blocks.rows[:, 0].ravel()).sum(1)
         # The initial scale follows the total variance, and could merge clusters in the first sweep.
-        hyper = hyper_mode(self.structure, prior_of(problem), prior_of(problem).initial, parameters)
+        prior = prior_of(problem)
+        hyper = hyper_modes.climb(
+            self.structure, prior, prior.initial, parameters, parameters.alive, None
+        )
         return CollapsedState(parameters, hyper, labels, counts, jnp.int32(0))
 
     def advance(
@@ -97,14 +106,14 @@ class CollapsedGibbs(Sampler):
             return rows.pass_over_rows(structure, CENTRED, mode, problem, Given(labels))[0], labels
 
         current = swept.statistics, swept.labels
-        statistics, labels = maybe_jump(
+        (statistics, labels), hyper = maybe_jump(
             structure, key, problem, state.hyper, state.n_sweeps, current, draw_labels
         )
-        statistics, order = maybe_swap(structure, key, problem, state.hyper, statistics)
-        students = self.students(problem, state.hyper, statistics) if self.keep_students else None
+        statistics, hyper, order = maybe_swap(structure, key, problem, hyper, statistics)
+        students = self.students(problem, hyper, statistics)
         info = Info(state.parameters, swept.log_likelihood, state.counts, swept.error, students)
         labels = labels if order is None else order[labels]
-        return self.with_labels(key, state, problem, labels, statistics), info
+        return self.with_labels(key, state._replace(hyper=hyper), problem, labels, statistics), info
 
     def with_labels(
         self,
@@ -120,6 +129,7 @@ class CollapsedGibbs(Sampler):
         noise = self.draw_noise(key, prior, hyper, state.parameters, counts)
         new = self.draw_parameters(noise, problem, hyper, statistics)
         hyper = self.draw_hyper(noise, prior, hyper, new, counts)
+        hyper = self.draw_dof(key, prior, hyper, new, counts)
         return CollapsedState(new, hyper, labels, counts, state.n_sweeps + 1)
 
     def step_cost(self, n_rows: int, n_columns: int) -> float:
@@ -145,7 +155,7 @@ class CollapsedGibbs(Sampler):
 
         def rebuild_and_scan(carry: tuple[Array, Array, Swept]) -> tuple[Array, Array, Swept]:
             _, row, swept = carry
-            statistics, log_likelihood = rows.pass_over_rows(
+            statistics, log_likelihood, _ = rows.pass_over_rows(
                 structure, arithmetic, state.parameters, problem, Given(swept.labels)
             )
             clusters, typical = self._clusters(blocks, problem, state.hyper, statistics)
@@ -176,6 +186,8 @@ class CollapsedGibbs(Sampler):
         data, prior = problem.data, prior_of(problem)
         x = jnp.swapaxes(data.blocks.rows, 1, 2).reshape(-1, data.blocks.rows.shape[1])
         mean, variance = conjugate.prior_on_means(prior, hyper, problem.fixed)
+        # Unless it is learned, all chains share one table of normalisers.
+        dof = prior.initial.dof if prior.most_spare_dof is None else hyper.dof
         return Constants(
             rows=x,
             uniforms=random.uniform(key, (len(x),), random.Stream.LABELS),
@@ -184,25 +196,33 @@ class CollapsedGibbs(Sampler):
             fixed_log_weights=problem.fixed.log_weights,
             mean=mean.T,
             mean_variance=jnp.asarray(variance, x.dtype),
-            dof=prior.dof,
-            log_normalisers=blocks.log_normaliser(
-                prior.dof + blocks.copies * jnp.arange(len(x) + 1)
-            ),
+            dof=hyper.dof,
+            log_normalisers=blocks.log_normaliser(dof + blocks.copies * jnp.arange(len(x) + 1)),
+            rounding=prior.rounding and self._rounding(problem).reshape(blocks.n_blocks, -1),
         )
 
     def _clusters(
         self, blocks: Blocks, problem: Problem, hyper: Hyper, statistics: Statistics
     ) -> tuple[Clusters, Parameters]:
         """The scan's starting values, and typical parameters by which to judge their rounding."""
-        structure = self.structure
-        students = self.students(problem, hyper, statistics)
-        whitener = students.parameters.whitener
-        mean, _ = conjugate.prior_on_means(prior_of(problem), hyper, problem.fixed)
+        structure, prior = self.structure, prior_of(problem)
+        conditional = conjugate.update(structure, prior, hyper, problem.fixed, statistics)
+        mean, _ = conjugate.prior_on_means(prior, hyper, problem.fixed)
+        scales = conditional.scale[None]
+        if prior.rounding is not None:
+            scales += structure.from_diagonal(np.c_[[0, 1]] * self._rounding(problem))[:, None]
+        whiteners = structure.whitener(scales)
+        logs = -2 / blocks.copies * structure.log_determinant(whiteners, mean.shape[1])
         clusters = Clusters(
             statistics.counts,
             statistics.counts * (statistics.means - mean).T,
-            jnp.moveaxis(blocks.split(structure.precision(whitener)), 0, -1),
-            -2 / blocks.copies * structure.log_determinant(whitener, mean.shape[1]),
+            jnp.moveaxis(blocks.split(structure.precision(whiteners[-1])), 0, -1),
+            logs[-1],
+            prior.rounding and logs[-1] - logs[0],
         )
-        typical = whitener * structure.expand(jnp.sqrt(students.dof))
-        return clusters, students.parameters._replace(whitener=typical)
+        return clusters, conjugate.expected(structure, conditional, problem.fixed)
+
+    def _rounding(self, problem: Problem) -> Float[Array, " D"]:
+        rounding = prior_of(problem).rounding
+        assert rounding is not None
+        return self.structure.pool_columns(rounding.variance)

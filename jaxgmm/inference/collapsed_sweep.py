@@ -9,8 +9,10 @@ from jax import lax
 
 from jaxgmm.model.allocation import draw_labels, normalise
 from jaxgmm.model.student import Blocks
+from jaxgmm.numerics import linalg
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_sum
-from jaxgmm.shapes import Array, Float, Int
+from jaxgmm.shapes import Array, Bool, Float, Int
 
 UNASSIGNED = -1
 
@@ -24,8 +26,11 @@ class Clusters(NamedTuple):
     sums: Float[Array, "D K L"]
     """Of the rows' offsets from the prior mean."""
     inverse_scale: Float[Array, "blocks width width G L"]
+    """With the rounding variance of one more row, so that a candidate's update has rank one."""
     log_determinant: Float[Array, "G L"]
-    """Of the scale, summed over the blocks."""
+    """Of that scale, summed over the blocks."""
+    log_growth: Float[Array, "G L"] | None
+    """How much of it is due to that one more rounding variance."""
 
 
 class Constants(NamedTuple):
@@ -35,10 +40,11 @@ class Constants(NamedTuple):
     concentration: Float[Array, "K L"]
     fixed_log_weights: Float[Array, "K L"] | None
     mean: Float[Array, "D K L"]
-    mean_variance: Float[Array, " L"]
+    mean_variance: Float[Array, "... L"]
     dof: Float[Array, " L"]
     log_normalisers: Float[Array, "N+1 L"]
     """By the number of rows that share a covariance."""
+    rounding: Float[Array, "blocks width L"] | None
 
 
 class _View(NamedTuple):
@@ -64,7 +70,6 @@ def scan_rows(
     """
     end = len(labels) if new_rows is None else new_rows[1][0]
     components = np.arange(len(clusters.counts), dtype=np.int32)[:, None]
-    least_share = _LEAST_REMAINING_SHARE[clusters.sums.dtype.name]
 
     def visit(carry: tuple) -> tuple:
         # Reading from the array being written would make XLA copy it for every row.
@@ -77,12 +82,12 @@ def scan_rows(
 
         leaving = -row[0] * (old == components)
         clusters = _tally(clusters, leaving, offsets)
+        clusters, first = _add_rounding(clusters, leaving, constants)
         view = _view(blocks, clusters, constants, offsets)
         clusters, stretch = _rescale(clusters, leaving, view, dtype)
-        unsafe = (
-            small_sum(small_sum(((stretch <= 0) | (stretch > 1 / least_share)).astype(dtype), 0), 0)
-            > 0
-        )
+        further, last = _add_rounding(clusters, leaving, constants)
+        clusters = clusters._replace(log_growth=further.log_growth)
+        unsafe = first | last | _cancels(stretch)
 
         if _is_shared(clusters):
             view = _view(blocks, clusters, constants, offsets)
@@ -100,6 +105,7 @@ def scan_rows(
 
         joining = row[0] * (new == components)
         clusters, _ = _rescale(_tally(clusters, joining, offsets), joining, view, dtype)
+        clusters, _ = _add_rounding(clusters, joining, constants)
         # Chains that were safe redo this row with the same uniform, and so to the same end.
         stop, new = unsafe.any(), jnp.where(unsafe, UNASSIGNED, new)
         return i + ~stop, stop, lax.dynamic_update_index_in_dim(written, new, i, 0), clusters, total
@@ -111,7 +117,7 @@ def scan_rows(
         first_row[0],
         np.False_,
         in_every_lane(labels),
-        Clusters(*map(in_every_lane, clusters)),
+        jax.tree.map(in_every_lane, clusters),
         jnp.zeros(len(first_row), clusters.sums.dtype),
     )
     i, _, written, _, total = lax.while_loop(lambda c: (c[0] < end) & ~c[1], visit, start)
@@ -146,6 +152,39 @@ def _rescale(
     return clusters, stretch
 
 
+def _add_rounding(
+    clusters: Clusters, change: Float[Array, "K L"], constants: Constants
+) -> tuple[Clusters, Bool[Array, " L"]]:
+    """Add or remove one row's rounding variance, column by column; also whether that cancelled."""
+    if constants.rounding is None or clusters.log_growth is None:
+        return clusters, np.False_
+    is_own, sign = _pool(clusters, abs(change)), small_sum(change, 0)
+    added = sign * constants.rounding
+
+    def add_column(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        inverse, growths = carry
+        column, variance = linalg.entry(inverse, j, -2), linalg.entry(added, j, -2)
+        growth = variance * linalg.entry(column, j, -2)
+        scaled = (variance / (1 + growth))[:, None] * column
+        inverse -= scaled[:, :, None] * column[:, None]
+        return stored(inverse), linalg.with_entry(growths, j, -2, growth)
+
+    own = small_sum(is_own * clusters.inverse_scale, -2)
+    inverse, growths = linalg.for_each_row(own.shape[1], add_column, (own, 0 * own[:, 0]))
+    log_ratio = small_sum(small_sum(_log1p(growths), 0), 0)
+    clusters = clusters._replace(
+        inverse_scale=jnp.where(is_own > 0, inverse[..., None, :], clusters.inverse_scale),
+        log_determinant=clusters.log_determinant + is_own * log_ratio,
+        log_growth=jnp.where(is_own > 0, sign * log_ratio, clusters.log_growth),
+    )
+    return clusters, _cancels(1 / (1 + growths))
+
+
+def _cancels(stretch: Float[Array, "_ _ L"]) -> Bool[Array, " L"]:
+    is_fine = (stretch > 0) & (stretch <= 1 / _LEAST_REMAINING_SHARE[stretch.dtype.name])
+    return small_sum(small_sum((~is_fine).astype(np.float32), 0), 0) > 0
+
+
 def _log_predictive(
     blocks: Blocks, clusters: Clusters, constants: Constants, view: _View, dtype: np.dtype
 ) -> Float[Array, "K L"]:
@@ -157,6 +196,8 @@ def _log_predictive(
     normalisers = jnp.take_along_axis(
         constants.log_normalisers, sharing.astype(jnp.int32), 0, mode="promise_in_bounds"
     )
+    if clusters.log_growth is not None:
+        normalisers -= (power - blocks.copies / 2) * clusters.log_growth
     return (
         log_weights
         + normalisers

@@ -68,7 +68,7 @@ class ConjugateCoordinates:
         if offsets.means is not None:
             means += structure.unwhiten(whitener, offsets.means / sizes[:, None])
         if offsets.whitener is not None:
-            dof = conjugate.posterior_dof(structure, prior, counts)
+            dof = prior.initial.dof + structure.pool_counts(counts, n_columns)
             steps = jnp.zeros_like(whitener).at[:, self._free_entries(anchor)].set(offsets.whitener)
             steps /= structure.expand(jnp.sqrt(dof))
             log_diagonal = structure.diagonal(steps) / 2**0.5

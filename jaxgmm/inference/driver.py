@@ -16,6 +16,7 @@ from jaxgmm.inference.loop import loop_outputs, run_steps
 from jaxgmm.inference.placement import CHAINS, Placement
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import TOLERANCE, Ladder, next_rung, rounding_error, step_down_error
+from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics.arrays import concatenate, repeat, take
 from jaxgmm.numerics.memory import require_memory
@@ -34,9 +35,6 @@ class Checkpoint(NamedTuple):
     rungs: Int[NDArray, " C"]
     """Each chain's position on the ladder of arithmetics."""
     step: Int[Array, ""]
-
-    def of_chains(self, chains: Array | slice) -> "Checkpoint":
-        return take(self._replace(step=None), chains)._replace(step=self.step)
 
 
 class Schedule(NamedTuple):
@@ -61,6 +59,12 @@ class Outcome(NamedTuple):
     """Leaves are `[chain, kept step, ...]`."""
     interrupted: bool
 
+    def whole(self) -> "Outcome":
+        """For callers that have no use for a part of a run."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+        return self
+
 
 @dataclass(frozen=True)
 class Driver:
@@ -71,7 +75,9 @@ class Driver:
     owners: Int[NDArray, " C"] | None = None
     """For a stacked problem, which stays on the host: the position of each chain's own."""
 
-    def start(self, keys: Int[NDArray, "C 2"], parameters: Parameters) -> Checkpoint:
+    def start(
+        self, keys: Int[NDArray, "C 2"], parameters: Parameters, hyper: Hyper | None = None
+    ) -> Checkpoint:
         """Begin each chain at its own parameters, in arithmetic that can score them."""
         rungs = np.zeros(len(keys), int)
         with jax.enable_x64(True):  # as when it runs, or float64 would be judged as float32
@@ -81,6 +87,7 @@ class Driver:
                     > TOLERANCE
                 )
         states = self.kernel.first_states(keys, parameters, self._outline, self.map)
+        states = states if hyper is None else states._replace(hyper=hyper)
         return Checkpoint(states, keys, rungs, np.int64(0))
 
     def map(self, function: Callable[..., PyTree], static: Hashable, per_chain: PyTree) -> PyTree:

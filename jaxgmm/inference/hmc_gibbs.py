@@ -1,6 +1,6 @@
 """HMC-within-Gibbs: an exact draw of the labels, then NumPyro moves the parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -117,6 +117,10 @@ class HMCGibbs(Sampler):
         return self.function or ConjugateCoordinates(self.structure)
 
     @property
+    def has_own_scale(self) -> bool:
+        return self.function is not None or super().has_own_scale
+
+    @property
     def can_share_cores(self) -> bool:
         return self.function is None  # the user's distributions may call LAPACK; see linalg
 
@@ -128,14 +132,21 @@ class HMCGibbs(Sampler):
         if self.prior and self.prior.concentration is None:
             raise ValueError('HMC cannot learn the concentration; method="blocked" can.')
         problem = super().make_problem(table, columns)
-        if self.function is None or self.function.exchangeable:
+        if self.function is None:
+            return problem
+        # The function is the whole prior, and values are taken as exact.
+        problem = problem._replace(prior=prior_of(problem)._replace(rounding=None))
+        if self.function.exchangeable:
             return problem
         return problem._replace(
             kinds=find_kinds(table, self.n_components, np.arange(self.n_components))
         )
 
-    def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
-        return self
+    def search_problem(self, problem: Problem, table: Table) -> Problem:
+        if self.function is None:
+            return problem
+        default = replace(self, function=None).make_problem(table, problem.columns)
+        return problem._replace(prior=default.prior)
 
     def arrange_starts(self, starts: Parameters, table: Table) -> Parameters:
         if (
@@ -179,12 +190,13 @@ class HMCGibbs(Sampler):
         self, key: random.Key, state: HMCState, problem: Problem, arithmetic: Arithmetic
     ) -> tuple[HMCState, Info]:
         old, prior = state.parameters, prior_of(problem)
-        statistics, log_likelihood = rows.pass_over_rows(
+        statistics, log_likelihood, _ = rows.pass_over_rows(
             self.structure, arithmetic, old, problem, Drawn(key)
         )
         counts, hyper = statistics.counts, state.hyper
         if self.function is None:
             every = jnp.ones_like(counts)  # HMC does not redraw empty components from the prior
+            hyper = self.draw_dof(key, prior, hyper, old, every)
             hyper = self.draw_hyper(
                 self.draw_noise(key, prior, hyper, old, every), prior, hyper, old, every
             )
@@ -208,10 +220,11 @@ class HMCGibbs(Sampler):
         )
         adaptation = jax.tree.leaves(moved.adapt_state)
         state = HMCState(
-            new, hyper, position, state.anchor, place.order, moved.i, adaptation, transition
+            new, place.hyper, position, state.anchor, place.order, moved.i, adaptation, transition
         )
+        students = self.students(problem, place.hyper, statistics)
         error = rounding_error(self.structure, arithmetic, problem, new, statistics)
-        return state, Info(old, log_likelihood, counts, error)
+        return state, Info(old, log_likelihood, counts, error, students)
 
     def record(self, state: HMCState, info: Info) -> Draw:
         return super().record(state, info)._replace(transition=state.transition)
@@ -239,7 +252,8 @@ class HMCGibbs(Sampler):
         """Exchange two components' parameters along with their rows."""
 
         def permuted(swap: Array) -> tuple[Place, Statistics]:
-            return place._replace(order=place.order[swap]), take(statistics, swap)
+            moved = place._replace(order=place.order[swap], hyper=place.hyper.reordered(swap))
+            return moved, take(statistics, swap)
 
         def potential(swap: Array) -> Array:
             new_place, new_statistics = permuted(swap)

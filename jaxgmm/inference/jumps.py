@@ -2,25 +2,29 @@
 
 It proposes fresh labels for all rows from one of a fixed set of mixtures, and accepts them by the
 labels' marginal posterior. The probability of proposing any labelling follows from its statistics
-alone. The parameters are integrated out, and must be drawn afresh from the result.
+alone. The parameters are integrated out, and must be drawn afresh from the result. The components'
+own prior values suit one partition only, so new ones are proposed with it.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.special import logsumexp
 
 from jaxgmm.model import conjugate
 from jaxgmm.model.covariance import Structure
+from jaxgmm.model.hyper import log_density, log_normalisers
+from jaxgmm.model.hyper_modes import likeliest_own, own_curvatures
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood, cross_log_likelihoods
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import select, stored, take
+from jaxgmm.numerics.arrays import select, stack, stored, take
 from jaxgmm.numerics.lanes import any_in_batch
 from jaxgmm.shapes import Array, Bool, Float, Int, PyTree
 
@@ -41,21 +45,64 @@ def maybe_jump(
     n_sweeps: Int[Array, ""],
     current: Labelling,
     draw_labels: Callable[[random.Key, Parameters], Labelling],
-) -> Labelling:
+) -> tuple[Labelling, Hyper]:
     if (modes := problem.modes) is None:
-        return current
+        return current, hyper
 
-    def jump() -> Labelling:
+    def jump() -> tuple[Labelling, Hyper]:
         own_key = random.sibling_key(key)
-        uniforms = stored(random.uniform(own_key, (2,)))
-        mode = (uniforms[0] * len(modes.log_likelihoods)).astype(jnp.int32)
+        uniforms = stored(random.uniform(own_key, (2 + 2 * len(hyper.concentration),)))
+        mode = (uniforms[0] * len(modes.log_normalisers)).astype(jnp.int32)
         proposed = draw_labels(own_key, take(modes.parameters, mode))
-        both = jax.tree.map(lambda *leaves: jnp.stack(leaves), current[0], proposed[0])
-        weights, in_order = jax.vmap(partial(_log_importance, structure, problem, hyper))(both)
-        accepted = in_order[1, mode] & (jnp.log(uniforms[1]) < weights[1] - weights[0])
-        return select(accepted, proposed, current)
 
-    return lax.cond(any_in_batch(jump_is_due(problem, n_sweeps)), jump, lambda: current)
+        def weigh(statistics: Statistics, is_new: Array) -> tuple[Array, Array, Hyper]:
+            own, extra = _with_own_values(
+                structure, problem, hyper, statistics, is_new, uniforms[2:]
+            )
+            weight, in_order = _log_importance(structure, problem, own, statistics)
+            return weight + extra, in_order, own
+
+        both = stack([current[0], proposed[0]])
+        weights, in_order, hypers = jax.vmap(weigh)(both, np.array([False, True]))
+        accepted = in_order[1, mode] & (jnp.log(uniforms[1]) < weights[1] - weights[0])
+        return select(accepted, (proposed, take(hypers, 1)), (current, hyper))
+
+    return lax.cond(any_in_batch(jump_is_due(problem, n_sweeps)), jump, lambda: (current, hyper))
+
+
+def _with_own_values(
+    structure: Structure,
+    problem: Problem,
+    hyper: Hyper,
+    statistics: Statistics,
+    is_new: Bool[Array, ""],
+    uniforms: Float[Array, " 2K"],
+) -> tuple[Hyper, Float[Array, ""]]:
+    """The components' current values or proposed ones, and their log prior over proposal density.
+
+    Each one's logarithm is proposed from a logistic distribution about its likeliest value.
+    """
+    prior = problem.prior
+    if prior is None or not jax.tree.leaves(hyper.own):
+        return hyper, 0.0
+    likeliest = likeliest_own(structure, prior, hyper, problem.fixed, statistics)
+    curvatures = own_curvatures(structure, prior, likeliest, statistics.counts)
+    current, unravel = ravel_pytree(hyper.own)
+    centres, widths = (
+        jnp.log(ravel_pytree(likeliest.own)[0]),
+        0.65 * ravel_pytree(curvatures)[0] ** -0.5,
+    )
+    uniforms = uniforms[: len(current)]
+    values = jnp.where(
+        is_new, jnp.exp(centres + widths * jnp.log(uniforms / (1 - uniforms))), current
+    )
+    distances = abs(jnp.log(values) - centres) / widths
+    log_proposals = -distances - 2 * jnp.log(1 + jnp.exp(-distances)) - jnp.log(widths)
+    hyper = hyper.with_own(unravel(values))
+    log_prior = log_normalisers(structure, prior, hyper).sum() + log_density(
+        structure, prior, hyper
+    )
+    return hyper, log_prior - log_proposals.sum()
 
 
 def _log_importance(
@@ -85,5 +132,5 @@ def _log_importance(
         # The partition has one labelling for each way to place its clusters among the components.
         choices = hyper.alive.sum() - jnp.arange(size)
         target += jnp.log(jnp.where(jnp.arange(size) < occupied.sum(), choices, 1)).sum()
-    # The modes' log-likelihoods are in the user's units, which shifts all of them alike.
-    return target - logsumexp(totals - problem.modes.log_likelihoods), in_order
+    # The modes' normalisers are in the user's units, which shifts all of them alike.
+    return target - logsumexp(totals - problem.modes.log_normalisers), in_order

@@ -17,8 +17,9 @@ from jaxgmm.model.covariance import STRUCTURES, Structure
 from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.prior import Prior, standard_prior
-from jaxgmm.model.problem import Problem, find_kinds, read_parts, require_spread
-from jaxgmm.model.reading import read_training_table
+from jaxgmm.model.problem import Problem, find_kinds, read_parts
+from jaxgmm.model.reading import in_column_order, read_training_table
+from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.student import Students
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile
@@ -26,7 +27,12 @@ from jaxgmm.model.validation import as_choice, as_count
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import is_traced, repeat, take
 from jaxgmm.numerics.lanes import any_in_batch
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.numerics.programs import require_unforked
 from jaxgmm.shapes import Array, Bool, Float, NDArray, PyTree
+
+MOST_COMPONENTS = 10_000
+_BYTES_A_FEATURE = 400  # a run holds some tens of copies of its parameters
 
 MapChains = Callable[[Callable[..., PyTree], Hashable, PyTree], PyTree]
 """Runs ``function(static, per_chain, problem)`` on the devices, group by group."""
@@ -81,6 +87,7 @@ class Kernel(ABC):
 
         Call it outside `jit` where you can: it then checks the rows and works in float64.
         """
+        require_unforked()
         if isinstance(x, Problem):
             return x
         if not is_traced(x):
@@ -92,7 +99,7 @@ class Kernel(ABC):
         else:
             raise TypeError("With sample_weight or labels, call prepare outside jit and vmap.")
         tile = choose_tile(self.structure, self.n_components, table.values.shape, n_chains)
-        return self.make_problem(table).with_rows(table, tile.block_size)
+        return self.for_columns(table.names).make_problem(table).with_rows(table, tile.block_size)
 
     def init(self, key: Array, data: Any, start: Any = None) -> PyTree:
         """The first state: from `start`, a `Mixture`, or else from greedy k-means++ seeds."""
@@ -181,8 +188,32 @@ class Kernel(ABC):
 
     @property
     def has_own_scale(self) -> bool:
-        """Whether something other than the rows keeps variances above zero."""
-        return self.prior is not None and self.prior.scale is not None
+        """Whether the user said how to keep variances above zero, in constant columns too."""
+        stated = self.prior is not None and self.prior.scale is not None
+        return stated or "covariances" in (self.fixed or {})
+
+    def for_columns(self, names: tuple[str, ...] | None) -> Self:
+        """With every option that names its columns put in this order."""
+        fixed = self.fixed
+        if isinstance(fixed, Mapping):
+            fixed = {
+                part: value if part == "weights" else in_column_order(value, names, f"fixed {part}")
+                for part, value in fixed.items()
+            }
+        return replace(self, prior=self.prior and self.prior.for_columns(names), fixed=fixed)
+
+    def require_possible(self, n_rows: float, n_columns: int) -> None:
+        """Refuse at once a model that is past the stated limits."""
+        count, most = self.n_components, int(np.clip(n_rows, 256, MOST_COMPONENTS))
+        if count > most:
+            raise ValueError(
+                f"n_components is {count:,}, but the limit for {n_rows:,.0f} rows is {most:,}."
+            )
+        require_memory(
+            _BYTES_A_FEATURE * count * self.structure.n_features(n_columns),
+            f"{count:,} components of {n_columns:,} columns ({self.covariance_type})",
+            'Use fewer of either, or covariance_type="diag".',
+        )
 
     def complete_prior(self) -> Prior | None:
         return self.prior or Prior()
@@ -196,8 +227,6 @@ class Kernel(ABC):
         fixed = read_parts(self.fixed or {}, "fixed", structure, self.n_components, x.shape[1])
         prior = self.complete_prior()
         columns = columns or describe_columns(structure, table)
-        if not is_traced(x) and "covariances" not in fixed and not self.has_own_scale:
-            require_spread(table, structure, columns)
         return Problem(
             columns,
             None
@@ -208,8 +237,13 @@ class Kernel(ABC):
         )
 
     def read_start(
-        self, start: Any, problem: Problem, columns: tuple[str, ...] | None = None
+        self,
+        start: Any,
+        problem: Problem,
+        columns: tuple[str, ...] | None = None,
+        redundant: Redundant | None = None,
     ) -> Parameters:
+        """`columns` names all columns of the table, of which `problem` lacks the redundant."""
         names = ("weights", "means", "covariances")
         if not all(hasattr(start, name) for name in names):
             raise TypeError(f"init must be a Mixture, not {type(start).__name__}.")
@@ -218,8 +252,13 @@ class Kernel(ABC):
                 raise ValueError(f"init has the columns {list(own)}, but x has {list(columns)}.")
             start = start.marginal(list(columns))
         units = problem.columns.units
+        n_columns = len((redundant.units if redundant else units).scale)
         parts = {name: getattr(start, name) for name in names}
-        parts = read_parts(parts, "init", self.structure, self.n_components, len(units.scale))
+        parts = read_parts(parts, "init", self.structure, self.n_components, n_columns)
+        if redundant is not None:
+            kept = ~redundant.is_dropped
+            parts["means"] = parts["means"][:, kept]
+            parts["covariances"] = parts["covariances"][:, kept][:, :, kept]
         return standard_parameters(self.structure, units, **parts).replace_fixed(problem.fixed)
 
     def without_values(self) -> Self:

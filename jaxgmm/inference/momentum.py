@@ -42,9 +42,9 @@ class MomentumEM(EM):
 
         is_last = stepped.n_iter >= state.max_iter
         pull = jnp.where(is_running & ~is_last, streak / (streak + 3.0), 0)
-        ahead = self._extrapolate(anchor, stepped.parameters, pull)
+        ahead = self._extrapolate(anchor, stepped.parameters, pull, stepped.counts)
         onward = stepped._replace(
-            parameters=select(pull > 0, ahead.replace_fixed(problem.fixed), stepped.parameters),
+            parameters=select(pull > 0, self.settled(ahead, problem), stepped.parameters),
             momentum=Momentum(stepped.parameters, streak + 1, pull > 0),
         )
         # Go back after an overshoot, and also after a stop, which plain steps must confirm.
@@ -58,13 +58,20 @@ class MomentumEM(EM):
         error = jnp.where(is_undone, TOLERANCE, info.rounding_error)
         return select(is_undone, afresh, onward), info._replace(rounding_error=error)
 
+    def settled(self, ahead: Parameters, problem: Problem) -> Parameters:
+        """Extrapolated values, made valid parameters again."""
+        log_weights = jax.nn.log_softmax(ahead.log_weights)
+        return ahead._replace(log_weights=log_weights).replace_fixed(problem.fixed)
+
     def runs_briefly(self, n_rows: int, n_columns: int, n_chains: int) -> bool:
         return n_rows <= 2**16  # on so few rows, the restarts are held to about a second
 
-    def _extrapolate(self, old: Parameters, new: Parameters, pull: Float[Array, ""]) -> Parameters:
+    def _extrapolate(
+        self, old: Parameters, new: Parameters, pull: Float[Array, ""], counts: Float[Array, " K"]
+    ) -> Parameters:
         change = jax.tree.map(jnp.subtract, new, old)
         roots = self.structure.diagonal(change.whitener) / self.structure.diagonal(new.whitener)
-        largest = jnp.maximum(abs(roots).max(), abs(change.log_weights).max())
+        shifts = jnp.where(counts > 1e-6 * counts.sum(), change.log_weights, 0)
+        largest = jnp.maximum(abs(roots).max(), abs(shifts).max())
         pull = jnp.minimum(pull, _LARGEST_CHANGE / largest)
-        ahead = jax.tree.map(lambda value, step: value + pull * step, new, change)
-        return ahead._replace(log_weights=jax.nn.log_softmax(ahead.log_weights))
+        return jax.tree.map(lambda value, step: value + pull * step, new, change)

@@ -263,6 +263,8 @@ def _mismatch(
         scatter = shares[:, None, None] * _FULL.dense_covariance(
             start.whitener, coordinates.n_columns
         )
+        # A fixed weight of zero would swamp every other term.
+        parameters = parameters._replace(log_weights=jnp.maximum(parameters.log_weights, -700))
         fit = complete_log_likelihood(_FULL, parameters, Statistics(shares, start.means, scatter))
         # A trace of the prior settles the sites that the start says nothing about.
         return -fit - 1e-6 * log_prior

@@ -12,12 +12,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import Spread, pad_blocks
+from jaxgmm.model.data import Data, Spread, make_data, pad_blocks
+from jaxgmm.model.parameters import Units
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
 from jaxgmm.model.tiling import choose_tile, cpu_count
 from jaxgmm.numerics.arrays import ceil_div, take
-from jaxgmm.numerics.programs import Program, device_memory_errors
+from jaxgmm.numerics.programs import Program, device_memory_errors, require_unforked
 from jaxgmm.shapes import PyTree
 
 CHAINS, ROWS = "chains", "rows"
@@ -62,11 +63,11 @@ class Placement:
         starts = range(0, n_chains, self.group_size)
         return [np.minimum(np.arange(s, s + self.group_size), n_chains - 1) for s in starts]
 
-    def load(self, problem: Problem, table: Table) -> Problem:
-        """Lay the rows out, and move the problem to the devices."""
+    def load(self, units: Units, table: Table) -> Data:
+        """Lay the rows out, and move them to the devices."""
         if self.axis == ROWS:
-            return self._load_spread(problem, table)
-        return self.put(problem.with_rows(table, self.block_size))
+            return self._load_spread(units, table)
+        return self.put(make_data(table, units, self.block_size))
 
     def put(self, tree: PyTree, *spec: str) -> PyTree:
         """Copy host arrays to the devices: whole, or as this process's part of sharded ones."""
@@ -98,9 +99,9 @@ class Placement:
             return Program(function, static, threaded=self.n_workers > 1, brief=brief)
         return Program(_sharded, (self.mesh, function, static, outputs), brief=brief)
 
-    def _load_spread(self, problem: Problem, table: Table) -> Problem:
+    def _load_spread(self, units: Units, table: Table) -> Data:
         """Each process gives its own rows; all devices get equally many blocks."""
-        data = problem.with_rows(table, self.block_size, spread=True).data
+        data = make_data(table, units, self.block_size, spread=True)
         n_local = len(self.local_devices)
         own = [
             data.total_weight,
@@ -117,10 +118,7 @@ class Placement:
         totals = data.without_rows()._replace(
             total_weight=weight, rows_per_weight=n_rows / weight, log_volume=log_volume
         )
-        problem = self.put(problem._replace(data=totals))
-        return problem._replace(
-            data=problem.data._replace(blocks=self.put(blocks, ROWS), spread=Spread(ROWS))
-        )
+        return self.put(totals)._replace(blocks=self.put(blocks, ROWS), spread=Spread(ROWS))
 
     def gather(self, array: np.ndarray) -> np.ndarray:
         return gather_from_hosts(array) if spans_hosts(self.devices) else array[None]
@@ -199,6 +197,7 @@ def place(
     devices: tuple[jax.Device, ...] | None = None,
 ) -> Placement:
     """Spread rows if chains are few and rows many, or if each host has its own; else chains."""
+    require_unforked()
     if devices is None:
         default = jax.config.values["jax_default_device"]
         devices = (

@@ -1,8 +1,10 @@
 """What the Gibbs samplers share: the draw of the parameters given the labels, and what is kept."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -70,11 +72,6 @@ class Sampler(Kernel):
     ) -> Self:
         return cls(**settings)
 
-    def settings(self) -> dict[str, Any]:
-        """The options that a `Problem` does not carry, as JSON values."""
-        names = [f.name for f in fields(self) if f.name not in ("prior", "fixed", "function")]
-        return {name: getattr(self, name) for name in names}
-
     def require_resumable(self) -> None:
         """Raise if something that the run needs was lost in saving it."""
 
@@ -90,14 +87,18 @@ class Sampler(Kernel):
         is_light = table.total_weight <= _MOST_REPEATS * len(table.values)
         return table.written_out(table.missing.any(1) | is_light)
 
+    def search_problem(self, problem: Problem, table: Table) -> Problem:
+        """The conjugate model under which starts are searched."""
+        return problem
+
     def arrange_starts(self, starts: Parameters, table: Table) -> Parameters:
         """Put the components of searched starts in an order that the sampler can use."""
         return starts
 
-    def sized_for(self, n_chains: int, n_rows: int, n_columns: int) -> Self:
-        """Keep the lower-variance Student-t predictive where it helps most, and costs little."""
-        small = n_chains * n_rows <= 2**14 and n_columns <= 8
-        return replace(self, keep_students=small and "covariances" not in (self.fixed or {}))
+    def keeping_students(self) -> Self:
+        """Keep the Student-t predictive wherever the model has one."""
+        has_one = not self.prior_is_function and "covariances" not in (self.fixed or {})
+        return replace(self, keep_students=has_one)
 
     def record(self, state: PyTree, info: Info) -> Draw:
         return Draw(info.parameters, info.log_likelihood, info.counts > 0, info.students)
@@ -109,7 +110,9 @@ class Sampler(Kernel):
             blank, np.zeros(()), blank.log_weights > 0, students if self.keep_students else None
         )
 
-    def students(self, problem: Problem, learned: Hyper, statistics: Statistics) -> Students:
+    def students(self, problem: Problem, learned: Hyper, statistics: Statistics) -> Students | None:
+        if not self.keep_students:
+            return None
         conditional = conjugate.update(
             self.structure, prior_of(problem), learned, problem.fixed, statistics
         )
@@ -127,21 +130,33 @@ class Sampler(Kernel):
         shapes, split = ravel_pytree(
             (
                 conjugate.gamma_shapes(self.structure, prior, learned, counts),
-                hyper.gamma_shapes(self.structure, prior, counts > 0),
+                hyper.gamma_shapes(self.structure, prior, learned, counts > 0),
             )
         )
         flat, split_normals = ravel_pytree((like.means, like.whitener))
         log_gammas, normals, uniforms = random.variates(key, shapes, len(flat))
         log_gammas, hyper_log_gammas = split(log_gammas)
-        uniforms = uniforms[: 2 * len(prior.scale_floor)].reshape(2, -1)
+        uniforms = uniforms[: 2 * like.whitener.shape[-1]].reshape(2, -1)
         normals = split_normals(normals.astype(flat.dtype))
         return Noise(log_gammas, normals, hyper_log_gammas, uniforms)
+
+    def draw_dof(
+        self,
+        key: random.Key,
+        prior: StandardPrior,
+        old: Hyper,
+        parameters: Parameters,
+        counts: Array,
+    ) -> Hyper:
+        components = hyper.Components.of(self.structure, prior, parameters, counts > 0)
+        return hyper.draw_dof(key, self.structure, prior, old, components)
 
     def draw_hyper(
         self, noise: Noise, prior: StandardPrior, old: Hyper, parameters: Parameters, counts: Array
     ) -> Hyper:
-        variables = noise.hyper_log_gammas, noise.hyper_uniforms
-        return hyper.draw(self.structure, prior, old, counts > 0, parameters, *variables)
+        components = hyper.Components.of(self.structure, prior, parameters, counts > 0)
+        variables = jax.tree.map(jnp.exp, noise.hyper_log_gammas), noise.hyper_uniforms
+        return hyper.given_gammas(self.structure, prior, old, components, *variables)
 
     def draw_parameters(
         self, noise: Noise, problem: Problem, learned: Hyper, statistics: Statistics

@@ -16,7 +16,7 @@ from jaxgmm.numerics.linalg import matmul, small_sum
 from jaxgmm.shapes import Array, Float, Int
 
 N_STYLES = 4
-SEEDINGS = {"varied": tuple(range(N_STYLES)), "k-means++": (0,), "rows": (2,)}
+SEEDINGS = {"varied": (0, 2, 1, 3), "k-means++": (0,), "rows": (2,)}
 _MOST_ROWS = 2**14
 
 

@@ -33,18 +33,18 @@ def random_swap(
 
 def maybe_swap(
     structure: Structure, key: random.Key, problem: Problem, hyper: Hyper, statistics: Statistics
-) -> tuple[Statistics, Int[Array, " K"] | None]:
+) -> tuple[Statistics, Hyper, Int[Array, " K"] | None]:
     """With the parameters integrated out; they must be drawn afresh from the result."""
     if problem.kinds is None:
-        return statistics, None
+        return statistics, hyper, None
     orders, threshold = random_swap(key, problem.kinds)
 
     def log_marginal(order: Array) -> Array:
         assert problem.prior is not None
         return conjugate.log_marginal(
-            structure, problem.prior, hyper, problem.fixed, take(statistics, order)
+            structure, problem.prior, hyper.reordered(order), problem.fixed, take(statistics, order)
         )
 
     current, proposed = jax.vmap(log_marginal)(orders)
     order = jnp.where(threshold < proposed - current, orders[1], orders[0])
-    return take(statistics, order), order
+    return take(statistics, order), hyper.reordered(order), order

@@ -1,16 +1,17 @@
 """The conjugate update, and draws and modes of the distribution that it gives."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.prior import Hyper, StandardPrior
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.numerics.special import digamma, log_gamma
 from jaxgmm.shapes import Array, Float
 
 
@@ -41,26 +42,47 @@ def update(
         concentration=hyper.concentration + counts,
         mean=statistics.means - prior_share[:, None] * offsets,
         mean_variance=variance * prior_share,
-        dof=posterior_dof(structure, prior, counts),
-        scale=hyper.scale + structure.pool(statistics.scatter + surprise),
+        dof=hyper.dof + structure.pool_counts(counts, mean.shape[1]),
+        scale=prior_scales(structure, hyper) + structure.pool(statistics.scatter + surprise),
     )
+
+
+def prior_scales(structure: Structure, hyper: Hyper) -> Float[Array, "G ..."]:
+    if hyper.factors is None:
+        return hyper.scale[None]
+    return hyper.scale * structure.expand(hyper.factors)
 
 
 def prior_on_means(prior: StandardPrior, hyper: Hyper, fixed: Parameters) -> tuple[Array, Array]:
     """Their centre and relative variance. Fixed means are the limit of no variance."""
-    return (prior.mean, 1 / hyper.mean_precision) if fixed.means is None else (fixed.means, 0)
-
-
-def posterior_dof(structure: Structure, prior: StandardPrior, counts: Array) -> Float[Array, " G"]:
-    return prior.dof + structure.pool_counts(counts, prior.mean.shape[1])
+    if fixed.means is not None:
+        return fixed.means, 0
+    return prior.mean, 1 / hyper.mean_precision
 
 
 def gamma_shapes(
     structure: Structure, prior: StandardPrior, hyper: Hyper, counts: Array
 ) -> tuple[Array, Array]:
     """Shapes of the gamma variables behind the weights and the covariances."""
-    dof = posterior_dof(structure, prior, counts)
-    return hyper.concentration + counts, structure.bartlett_dofs(dof, prior.mean.shape[1]) / 2
+    n_columns = prior.mean.shape[1]
+    dof = hyper.dof + structure.pool_counts(counts, n_columns)
+    return hyper.concentration + counts, structure.bartlett_dofs(dof, n_columns) / 2
+
+
+def log_wishart_constant(
+    structure: Structure, dof: Float[Array, " G"], n_columns: int
+) -> Float[Array, " G"]:
+    """The inverse-Wishart's log normaliser at an identity scale, up to a constant."""
+    halves = structure.bartlett_dofs(dof, n_columns) / 2
+    return -small_sum(log_gamma(halves)) - dof * (halves.shape[1] * math.log(2) / 2)
+
+
+def log_determinant_gap(
+    structure: Structure, dof: Float[Array, " G"], n_columns: int
+) -> Float[Array, " G"]:
+    """How far the expected log determinant of a precision lies below that of its expectation."""
+    halves = structure.bartlett_dofs(dof, n_columns) / 2
+    return halves.shape[1] * jnp.log(dof / 2) - small_sum(digamma(halves))
 
 
 def draw(
@@ -89,15 +111,24 @@ def draw(
     return drawn.replace_fixed(fixed)
 
 
-def mode(structure: Structure, conditional: Conditional, fixed: Parameters) -> Parameters:
-    n_components, n_columns = conditional.mean.shape
-    means_drawn = jnp.full(n_components, fixed.means is None, conditional.dof.dtype)
-    divisor = conditional.dof + structure.width(n_columns) + 1
-    divisor += structure.pool_counts(means_drawn, n_columns)
-    masses = jnp.maximum(conditional.concentration - 1, 1e-30)
-    whitener = structure.whitener(conditional.scale / structure.expand(divisor))
-    log_weights = jnp.log(masses / masses.sum())
+def expected(structure: Structure, conditional: Conditional, fixed: Parameters) -> Parameters:
+    """The expected weights, means and precisions."""
+    log_weights = jnp.log(conditional.concentration / conditional.concentration.sum())
+    whitener = structure.whitener(conditional.scale) * structure.expand(jnp.sqrt(conditional.dof))
     return Parameters(log_weights, conditional.mean, whitener).replace_fixed(fixed)
+
+
+def mode(
+    structure: Structure, conditional: Conditional, fixed: Parameters, on_log_scale: bool
+) -> Parameters:
+    """See `log_prior` for `on_log_scale`."""
+    n_components, n_columns = conditional.mean.shape
+    divisor = conditional.dof
+    if not on_log_scale:
+        means_drawn = jnp.full(n_components, fixed.means is None, divisor.dtype)
+        divisor += structure.width(n_columns) + 1 + structure.pool_counts(means_drawn, n_columns)
+    masses = jnp.maximum(conditional.concentration - 1, 1e-30)
+    return expected(structure, conditional._replace(concentration=masses, dof=divisor), fixed)
 
 
 def squared_offsets(
@@ -107,30 +138,41 @@ def squared_offsets(
     return small_sum(structure.whiten(parameters.whitener, parameters.means - prior.mean) ** 2)
 
 
+def scaled_traces(structure: Structure, hyper: Hyper, parameters: Parameters) -> Float[Array, " G"]:
+    """The trace of each precision times the scale, without the component's factor."""
+    products = structure.precision(parameters.whitener) * hyper.scale
+    return small_sum(products.reshape(len(products), -1))
+
+
 def log_prior(
     structure: Structure,
     prior: StandardPrior,
     hyper: Hyper,
     fixed: Parameters,
     parameters: Parameters,
+    on_log_scale: bool = False,
 ) -> Float[Array, ""]:
-    """Log prior density of the free, living parameters, up to terms free of them and of `hyper`."""
+    """Log prior density of the free, living parameters, without the inverse-Wishart's normaliser.
+
+    `on_log_scale` takes the density against the measure that no linear map of the rows changes.
+    Otherwise a mode shrinks every covariance, and a learned scale follows it down without end.
+    """
     n_columns, alive = prior.mean.shape[1], parameters.alive
     log_determinant = structure.log_determinant(parameters.whitener, n_columns)
     each = jnp.zeros_like(parameters.log_weights)
     if fixed.log_weights is None:
         each += (hyper.concentration - 1) * parameters.log_weights
     if fixed.means is None:
-        distances = hyper.mean_precision * squared_offsets(structure, prior, parameters)
-        each += log_determinant + (n_columns * jnp.log(hyper.mean_precision) - distances) / 2
+        _, variance = prior_on_means(prior, hyper, fixed)
+        distances = squared_offsets(structure, prior, parameters) / variance
+        each += (not on_log_scale) * log_determinant
+        each -= (n_columns * jnp.log(variance) + distances) / 2
     total = jnp.where(alive, each, 0).sum()
     if fixed.whitener is None:
-        power = (prior.dof + structure.width(n_columns) + 1) / structure.multiplicity(n_columns)
-        products = structure.precision(parameters.whitener) * hyper.scale
-        traces = small_sum(products.reshape(len(log_determinant), -1))
-        groups = power * log_determinant - traces / 2
-        if prior.scale_rate is not None:
-            groups += prior.dof / 2 * small_sum(jnp.log(structure.diagonal(hyper.scale)))
+        power = hyper.dof + (not on_log_scale) * (structure.width(n_columns) + 1)
+        traces = scaled_traces(structure, hyper, parameters)
+        traces *= 1 if hyper.factors is None else hyper.factors
+        groups = power / structure.multiplicity(n_columns) * log_determinant - traces / 2
         total += jnp.where(structure.pool_components(alive) > 0, groups, 0).sum()
     return total
 
@@ -144,23 +186,19 @@ def log_marginal(
 ) -> Float[Array, ""]:
     """Log density of the rows and their labels, with the free parameters integrated out.
 
-    Terms that are the same for every labelling are left out.
+    It lacks the prior's normalisers, and other terms that no labelling or learned value changes.
     """
     counts, n_columns = statistics.counts, prior.mean.shape[1]
     posterior = update(structure, prior, hyper, fixed, statistics)
     _, variance = prior_on_means(prior, hyper, fixed)
     total = -n_columns / 2 * jnp.log(1 + counts * variance).sum()
-    gamma_arguments = []
     if fixed.log_weights is None:
-        gamma_arguments.append(posterior.concentration)
+        total += log_gamma(posterior.concentration).sum()
     else:
         total += (counts * fixed.log_weights).sum()
     if fixed.whitener is None:
-        gamma_arguments.append(structure.bartlett_dofs(posterior.dof, n_columns).ravel() / 2)
         roots = structure.diagonal(structure.whitener(posterior.scale))
         total += (posterior.dof[:, None] * jnp.log(roots)).sum()
-    else:
-        total += (counts * structure.log_determinant(fixed.whitener, n_columns)).sum()
-        total -= (structure.precision(fixed.whitener) * (posterior.scale - hyper.scale)).sum() / 2
-    # In one call, as each takes long to compile.
-    return total + (gammaln(jnp.concatenate(gamma_arguments)).sum() if gamma_arguments else 0)
+        return total - log_wishart_constant(structure, posterior.dof, n_columns).sum()
+    total += (counts * structure.log_determinant(fixed.whitener, n_columns)).sum()
+    return total - (structure.precision(fixed.whitener) * (posterior.scale - hyper.scale)).sum() / 2

@@ -108,6 +108,17 @@ class Structure(ABC):
     @abstractmethod
     def dense_covariance(self, whitener: Array, n_columns: int) -> Float[Array, "... D D"]: ...
 
+    @abstractmethod
+    def covariance(self, whitener: NDArray) -> NDArray: ...
+
+    @abstractmethod
+    def least_ratio(self, whitener: NDArray, other: NDArray) -> Float[NDArray, "..."]:
+        """The smallest ratio, over all directions, of the first variance to the other."""
+
+    def n_variances(self, n_columns: int) -> int:
+        """Diagonal entries of one covariance that can differ."""
+        return n_columns // self.multiplicity(n_columns)
+
     def pool_components(self, values: Float[Array, "K ..."]) -> Float[Array, "G ..."]:
         """Add up what belongs to components that share a covariance."""
         return values
@@ -235,6 +246,12 @@ class Full(Structure):
             return root @ np.swapaxes(root, -1, -2)
         return linalg.matmul(root, jnp.swapaxes(root, -1, -2))
 
+    def covariance(self, whitener: NDArray) -> NDArray:
+        return self.dense_covariance(whitener, whitener.shape[-1])
+
+    def least_ratio(self, whitener: NDArray, other: NDArray) -> NDArray:
+        return np.linalg.matrix_norm(whitener @ self.root(other), ord=2) ** -2
+
 
 class Tied(Full):
     name = "tied"
@@ -262,7 +279,7 @@ class Diagonal(Structure):
         return 1 + 2 * n_columns
 
     def n_parameters(self, n_components: int, n_columns: int) -> int:
-        return n_components * n_columns // self.multiplicity(n_columns)
+        return n_components * self.n_variances(n_columns)
 
     def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
         entries = np.arange(n_columns + 1, dtype=np.int32)
@@ -314,7 +331,7 @@ class Diagonal(Structure):
         return whitener**2
 
     def bartlett_dofs(self, dof: Array, n_columns: int) -> Array:
-        return jnp.broadcast_to(dof[:, None], (len(dof), n_columns // self.multiplicity(n_columns)))
+        return jnp.broadcast_to(dof[:, None], (len(dof), self.n_variances(n_columns)))
 
     def from_dense(self, dense: Array) -> Array:
         return self.average_columns(Full().diagonal(dense))
@@ -328,6 +345,12 @@ class Diagonal(Structure):
 
     def dense_covariance(self, whitener: Array, n_columns: int) -> Array:
         return whitener[..., None] ** -2 * np.eye(n_columns, dtype=whitener.dtype)
+
+    def covariance(self, whitener: NDArray) -> NDArray:
+        return whitener**-2
+
+    def least_ratio(self, whitener: NDArray, other: NDArray) -> NDArray:
+        return np.square(other / whitener).min(-1)
 
 
 class Spherical(Diagonal):

@@ -28,6 +28,11 @@ class Parameters(NamedTuple):
         pairs = zip(self, fixed, strict=True)
         return Parameters(*(free if held is None else held for free, held in pairs))
 
+    def with_fixed_in_each(self, fixed: "Parameters") -> "Parameters":
+        """`replace_fixed` for a stack on the host."""
+        pairs = zip(self.replace_fixed(fixed), self, strict=True)
+        return Parameters(*(np.broadcast_to(value, like.shape) for value, like in pairs))
+
 
 class Units(NamedTuple):
     """The map from standard units to the user's: ``x = centre + scale * z``."""

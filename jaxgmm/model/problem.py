@@ -21,7 +21,7 @@ class Modes(NamedTuple):
     """Optima of comparable height, between which a sampler proposes jumps."""
 
     parameters: Parameters
-    log_likelihoods: Float[Array, " modes"]
+    log_normalisers: Float[Array, " modes"]
 
 
 @jax.tree_util.register_static
@@ -50,8 +50,8 @@ class Problem(NamedTuple):
     def chain_axis(self) -> int | None:
         return None if self.stacked is None else 0
 
-    def with_rows(self, table: Table, block_size: int, spread: bool = False) -> "Problem":
-        return self._replace(data=make_data(table, self.columns.units, block_size, spread))
+    def with_rows(self, table: Table, block_size: int) -> "Problem":
+        return self._replace(data=make_data(table, self.columns.units, block_size))
 
 
 def read_parts(
@@ -78,10 +78,6 @@ def read_parts(
     return read
 
 
-class SingularError(ValueError):
-    """The rows do not determine a positive-definite covariance."""
-
-
 def find_kinds(
     table: Table, n_components: int, *per_component: NDArray
 ) -> Int[NDArray, " K"] | None:
@@ -97,17 +93,3 @@ def find_kinds(
     return np.where(
         np.isin(components, [] if table.labels is None else table.labels), -1 - components, kinds
     )
-
-
-def require_spread(table: Table, structure: Structure, columns: Columns) -> None:
-    """Refuse columns that say nothing about a variance, when only they could."""
-    flat = np.flatnonzero(structure.pool_columns(columns.variance) == 0)
-    if len(flat):
-        if np.nanmax(table.values[:, flat[0]]) > np.nanmin(table.values[:, flat[0]]):
-            raise ValueError(f"In x, {table.column(flat[0])} varies by under 1e-100; rescale it.")
-        one_row = len(table.values) == 1
-        cause = "x has one row" if one_row else f"In x, {table.column(flat[0])} is constant"
-        raise SingularError(
-            f"{cause}, so no variance can be estimated from it. Drop constant columns, or state "
-            "a scale with prior=gm.Prior(scale=...)."
-        )

@@ -8,6 +8,7 @@ component of every chain, and a second one accumulates it.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +17,7 @@ from jaxgmm.model import gaps
 from jaxgmm.model.allocation import Allocation, Drawn, Scored, normalise
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Block
+from jaxgmm.model.intervals import Intervals
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import CENTRED, Arithmetic
 from jaxgmm.model.problem import Problem
@@ -47,8 +49,13 @@ def make_scorer(structure: Structure, arithmetic: Arithmetic, parameters: Parame
 
 
 def score(
-    structure: Structure, scorer: Scorer, block: Block, odds_dtype: np.dtype | None = None
+    structure: Structure,
+    scorer: Scorer,
+    block: Block,
+    odds_dtype: np.dtype | None = None,
+    penalty: Float[Array, "K B"] | None = None,
 ) -> Scored:
+    """`penalty` lowers the `scores`, but not the `log_joint`."""
     coefficients, regressions = scorer.rounded, None
     block = block._replace(rows=block.rows.astype(coefficients.dtype))
     if block.gaps is not None:
@@ -63,7 +70,19 @@ def score(
         log_joint = jnp.where(
             (block.labels < 0) | (block.labels == components), log_joint, -jnp.inf
         )
-    return Scored(block, log_joint, normalise(log_joint, odds_dtype), scorer.origin, regressions)
+    scores = normalise(log_joint if penalty is None else log_joint - penalty, odds_dtype)
+    return Scored(block, log_joint, scores, scorer.origin, regressions)
+
+
+class Totals(NamedTuple):
+    """Both logs are in the user's units."""
+
+    statistics: Statistics
+    """With each cell's rounding variance added to its square."""
+    log_likelihood: Float[Array, ""]
+    """The plain one."""
+    log_normaliser: Float[Array, ""]
+    """Of the memberships: the log-likelihood with values taken as intervals, where they are."""
 
 
 def pass_over_rows(
@@ -72,12 +91,14 @@ def pass_over_rows(
     parameters: Parameters,
     problem: Problem,
     allocation: Allocation,
-) -> tuple[Statistics, Float[Array, ""]]:
-    """The statistics of the allocated rows, and the log-likelihood in the user's units."""
+) -> Totals:
     data, scorer = problem.data, make_scorer(structure, arithmetic, parameters)
+    intervals = Intervals.of(structure, arithmetic, parameters, problem)
 
-    def visit(totals: tuple[Array, Array], block: Block) -> tuple[tuple, None]:
-        scored = score(structure, scorer, block, arithmetic.odds_dtype)
+    def visit(totals: tuple, block: Block) -> tuple[tuple, None]:
+        scored = score(
+            structure, scorer, block, arithmetic.odds_dtype, intervals and intervals.penalty(block)
+        )
         rows = scored.block.rows
         shares = allocation.shares(scored).astype(rows.dtype)
         sums = _contract(structure, scorer.origin, rows, shares, lambda p: p.accumulate)
@@ -86,26 +107,39 @@ def pass_over_rows(
         if block.gaps is not None:
             sums = allocation.complete(structure, scored, shares, sums)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
-        return (totals[0] + sums, totals[1] + matmul(scored.scores.log_density, weights)), None
+        plain = normalise(scored.log_joint, arithmetic.odds_dtype) if intervals else scored.scores
+        logs = (matmul(scores.log_density, weights) for scores in (plain, scored.scores))
+        unusual = intervals and intervals.unusual_sums(block, shares, sums[:, 0])
+        return jax.tree.map(jnp.add, totals, (sums, *logs, unusual)), None
 
     zero = jnp.zeros_like(scorer.coefficients)
-    totals, _ = lax.scan(visit, (zero, zero[0, 0]), data.blocks)
-    sums, log_likelihood = totals if data.spread is None else lax.psum(totals, data.spread.axis)
+    has_unusual = intervals is not None and intervals.vary(data.blocks)
+    start = zero, zero[0, 0], zero[0, 0], jnp.zeros_like(parameters.means) if has_unusual else None
+    totals, _ = lax.scan(visit, start, data.blocks)
+    sums, *logs, unusual = totals if data.spread is None else lax.psum(totals, data.spread.axis)
+    shift = -data.log_volume
     if data.blocks.gaps is None:
         # Rounding a coefficient shifts every row the same way; take that back out.
-        log_likelihood += ((scorer.coefficients - scorer.rounded) * sums).sum()
+        shift += ((scorer.coefficients - scorer.rounded) * sums).sum()
     statistics = from_sums(structure, sums, 0 if scorer.origin is None else scorer.origin)
-    return statistics, log_likelihood - data.log_volume
+    if intervals is not None:
+        added = statistics.counts[:, None] * intervals.rounding.variance
+        added = structure.from_diagonal(added if unusual is None else added + unusual)
+        statistics = statistics._replace(scatter=statistics.scatter + added)
+    return Totals(statistics, *(value + shift for value in logs))
 
 
 def draw_all_labels(
     structure: Structure, parameters: Parameters, problem: Problem, key: random.Key
 ) -> Int[Array, " rows"]:
     scorer = make_scorer(structure, CENTRED, parameters)
-    labels = lax.map(
-        lambda block: Drawn(key).labels(score(structure, scorer, block)), problem.data.blocks
-    )
-    return labels.ravel().round().astype(jnp.int32)
+    intervals = Intervals.of(structure, CENTRED, parameters, problem)
+
+    def visit(block: Block) -> Array:
+        penalty = intervals and intervals.penalty(block)
+        return Drawn(key).labels(score(structure, scorer, block, None, penalty))
+
+    return lax.map(visit, problem.data.blocks).ravel().round().astype(jnp.int32)
 
 
 def _contract(

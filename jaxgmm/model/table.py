@@ -47,6 +47,10 @@ class Table:
         values, weights, labels = take((self.values, self.weights, self.labels), rows)
         return Table(values, self.names, weights, labels)
 
+    def of_columns(self, columns: Int[NDArray, " M"]) -> "Table":
+        names = self.names and tuple(self.names[j] for j in columns)
+        return replace(self, values=self.values[:, columns], names=names)
+
     def copy(self) -> "Table":
         return self.take(np.arange(len(self.values)))
 

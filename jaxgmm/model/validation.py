@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxgmm.model.covariance import Structure
+from jaxgmm.numerics.programs import require_unforked
 from jaxgmm.numerics.random import Key, key_words
 from jaxgmm.shapes import Float, NDArray
 
@@ -38,6 +39,7 @@ def as_key(seed: Any) -> Key:
     if seed is None:
         return np.random.SeedSequence().generate_state(2)
     if isinstance(seed, jax.Array | np.ndarray):
+        require_unforked()
         typed = jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
         if seed.shape == () if typed else (seed.shape, seed.dtype) == ((2,), np.uint32):
             return np.asarray(key_words(seed))

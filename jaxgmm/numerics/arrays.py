@@ -39,8 +39,8 @@ def repeat(tree: PyTree, count: int) -> PyTree:
 
 
 def stack(trees: Sequence[PyTree]) -> PyTree:
-    """Stack matching leaves along a new first axis, on the host."""
-    return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
+    """Stack matching leaves along a new first axis."""
+    return jax.tree.map(lambda *leaves: namespace(leaves).array(leaves), *trees)
 
 
 def concatenate(trees: list[PyTree], axis: int = 0) -> PyTree:

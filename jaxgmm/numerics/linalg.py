@@ -55,13 +55,13 @@ def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
     a = stored(a)
 
     def add_row(j: Array, inverse: Array) -> Array:
-        row = _entry(a, j, -2)
+        row = entry(a, j, -2)
         factor = matvec(inverse, row)
-        pivot = _entry(row, j, -1) - small_sum(factor**2)
+        pivot = entry(row, j, -1) - small_sum(factor**2)
         new = (jnp.arange(size) == j) - small_sum(factor[..., None] * inverse, -2)
-        return _with_entry(inverse, j, -2, new / jnp.sqrt(pivot)[..., None])
+        return with_entry(inverse, j, -2, new / jnp.sqrt(pivot)[..., None])
 
-    return _for_each_row(size, add_row, jnp.zeros_like(a))
+    return for_each_row(size, add_row, jnp.zeros_like(a))
 
 
 def _inverse_cholesky_by_panels(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
@@ -87,15 +87,15 @@ def _inverse_cholesky_by_panels(a: Float[Array, "... D D"]) -> Float[Array, "...
 
 def solve_lower(lower: Float[Array, "... D D"], b: Float[Array, "... D"]) -> Float[Array, "... D"]:
     def add_entry(j: Array, solution: Array) -> Array:
-        row = _entry(lower, j, -2)
-        new = (_entry(b, j, -1) - small_sum(row * solution)) / _entry(row, j, -1)
-        return _with_entry(solution, j, -1, new)
+        row = entry(lower, j, -2)
+        new = (entry(b, j, -1) - small_sum(row * solution)) / entry(row, j, -1)
+        return with_entry(solution, j, -1, new)
 
     shape = jnp.broadcast_shapes(lower.shape[:-1], b.shape)
-    return _for_each_row(b.shape[-1], add_entry, jnp.zeros(shape, b.dtype))
+    return for_each_row(b.shape[-1], add_entry, jnp.zeros(shape, b.dtype))
 
 
-def _for_each_row(size: int, body: Callable[[Array, Array], Array], value: Array) -> Array:
+def for_each_row(size: int, body: Callable[[Array, Array], Array], value: Array) -> Array:
     if size > _LARGEST_UNROLLED:
         return lax.fori_loop(0, size, body, value)
     for j in range(size):
@@ -103,13 +103,13 @@ def _for_each_row(size: int, body: Callable[[Array, Array], Array], value: Array
     return value
 
 
-def _entry(a: Array, j: Array, axis: int) -> Array:
+def entry(a: Array, j: Array, axis: int) -> Array:
     index = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
     return index(a, j, a.ndim + axis, keepdims=False)
 
 
-def _with_entry(a: Array, j: Array, axis: int, entry: Array) -> Array:
+def with_entry(a: Array, j: Array, axis: int, value: Array) -> Array:
     if isinstance(j, int):
         chosen = (np.arange(a.shape[axis]) == j).reshape(-1, *[1] * (-1 - axis))
-        return jnp.where(chosen, jnp.expand_dims(entry, axis), a)
-    return lax.dynamic_update_index_in_dim(a, entry, j, a.ndim + axis)
+        return jnp.where(chosen, jnp.expand_dims(value, axis), a)
+    return lax.dynamic_update_index_in_dim(a, value, j, a.ndim + axis)

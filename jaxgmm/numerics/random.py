@@ -33,6 +33,7 @@ class Stream(enum.IntEnum):
     LIBRARY = 7
     SPLITS = 8
     CONCENTRATION = 11
+    DOF = 12
     GAMMA = 16  # and upwards, one for each round of rejection
     CELLS = 2**16  # and upwards, one for each column
 

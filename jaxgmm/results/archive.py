@@ -17,7 +17,7 @@ import numpy as np
 from jaxgmm.model.reading import StandIn
 from jaxgmm.shapes import NDArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A zip's own checksums leave out its directory, so its comment holds one for the whole file.
 _SEAL = b"jaxgmm crc32 "
@@ -26,7 +26,7 @@ _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
 
 
 def write(path: str | os.PathLike, header: dict[str, Any], tree: dict[str, Any]) -> None:
-    """Nested named tuples, dicts and lists become arrays with names such as ``draws/occupied``."""
+    """Nested dicts and lists become arrays with names such as ``draws/occupied``."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(
@@ -139,9 +139,7 @@ def _has_stand_ins(header: dict[str, Any]) -> bool:
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, NDArray]]:
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif isinstance(value, list):
+    if isinstance(value, list):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
         for key, item in value.items():

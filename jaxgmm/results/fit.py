@@ -1,35 +1,37 @@
 """The result of EM."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxgmm.analysis.alignment import usual_order
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.inference.em import EM, Status
-from jaxgmm.inference.restarts import Optimum, explain_failure
-from jaxgmm.inference.task import Task
-from jaxgmm.model.problem import SingularError
-from jaxgmm.results import text
+from jaxgmm.inference.task import Task, too_little_weight
+from jaxgmm.results import schema, text
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.model import Model
+from jaxgmm.runs.fitting import Optimum
 from jaxgmm.shapes import NDArray
 
 
 class Fit(Mixture):
-    """The best optimum that EM found.
+    """The estimate at the optimum that holds the most posterior mass.
 
     Attributes
     ----------
     log_likelihood : float
         Total over the rows, at the returned parameters.
+    regularised : bool
+        True where no sound maximum-likelihood optimum was there to return. The parameters are
+        then the posterior mean under the default prior; or, if only constant or dependent columns
+        stood in the way, the optimum for the other columns.
     history : array of shape (n_iter + 1,)
         The objective at the start and after each step: the log-likelihood plus, for MAP, the log
         prior density up to a constant.
     n_restarts : int
         How many restarts reached this optimum.
     optima : list of Fit
-        The distinct optima, best first, beginning with this one.
+        This one, then the other sound optima that were found, by their objective.
     """
 
     kind = "fit"
@@ -45,34 +47,36 @@ class Fit(Mixture):
         n_parameters: int,
         n_rows: float,
         n_restarts: int,
+        regularised: bool,
+        weights_are_counts: bool,
         runners_up: tuple["Fit", ...] = (),
     ) -> None:
         Model.__init__(self, ensemble, columns)
         self.log_likelihood, self.history = float(log_likelihood), history
         self.converged, self.n_parameters = bool(converged), int(n_parameters)
         self.n_rows, self.n_restarts = float(n_rows), int(n_restarts)
+        self.regularised, self._weights_are_counts = bool(regularised), bool(weights_are_counts)
         self._runners_up = runners_up
 
     @classmethod
-    def from_optima(cls, task: Task, optima: list[Optimum]) -> "Fit":
-        if not optima:
-            raise SingularError(explain_failure(task))
-        em, units = task.kernel, task.problem.columns.units
-        assert isinstance(em, EM)
-        n_parameters = replace(em, n_components=task.n_alive).n_parameters(len(units.scale))
+    def from_optima(cls, task: Task, optima: list[Optimum], keeps_order: bool = False) -> "Fit":
+        size, offset, kinds = task.n_alive, task.log_likelihood_offset, task.problem.kinds
+        kinds = np.arange(size) if keeps_order else np.zeros(size) if kinds is None else kinds
 
         def one(optimum: Optimum, runners_up: tuple[Fit, ...] = ()) -> Fit:
+            ensemble = Ensemble.of_task(task, optimum.parameters).widened(task.redundant)
+            order = usual_order(ensemble.parameters.means[:size], optimum.is_empty[:size], kinds)
             return cls(
-                Ensemble(em.structure, units, optimum.state.parameters).first_components(
-                    task.n_alive
-                ),
-                task.rows.names,
-                log_likelihood=optimum.state.log_likelihood,
-                history=optimum.history,
-                converged=optimum.state.status == Status.CONVERGED,
-                n_parameters=n_parameters,
+                ensemble.of_components(order),
+                task.names,
+                log_likelihood=optimum.log_likelihood + offset,
+                history=optimum.history + offset,
+                converged=optimum.converged,
+                n_parameters=task.n_parameters(ensemble.n_columns),
                 n_rows=task.total_weight,
                 n_restarts=optimum.n_restarts,
+                regularised=optimum.regularised or task.redundant is not None,
+                weights_are_counts=task.has_enough_weight,
                 runners_up=runners_up,
             )
 
@@ -93,26 +97,35 @@ class Fit(Mixture):
     @property
     def bic(self) -> float:
         """Bayesian information criterion; lower is better."""
-        return float(self.n_parameters * np.log(self.n_rows) - 2 * self.log_likelihood)
+        return self._criterion("BIC", np.log(self.n_rows))
 
     @property
     def aic(self) -> float:
         """Akaike information criterion; lower is better."""
-        return 2 * self.n_parameters - 2 * self.log_likelihood
+        return self._criterion("AIC", 2)
+
+    def _criterion(self, name: str, price: float) -> float:
+        if not self._weights_are_counts:
+            raise ValueError(too_little_weight(self.n_rows, name))
+        return float(price * self.n_parameters - 2 * self.log_likelihood)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        names = "log_likelihood", "converged", "n_parameters", "n_rows", "n_restarts"
-        facts = [{name: getattr(fit, name) for name in names} for fit in self.optima]
+        facts = list(map(schema.OPTIMUM.store, self.optima))
         arrays = [Model._contents(fit)[1] | {"history": fit.history} for fit in self.optima]
         return {"covariance_type": self.covariance_type, "optima": facts}, {"optima": arrays}
 
     def __repr__(self) -> str:
-        ending = "converged in" if self.converged else "stopped after"
+        facts = [f"log-likelihood {self.log_likelihood:.3f}"]
+        if self._weights_are_counts:
+            facts.append(f"BIC {self.bic:.3f}")
+        if self.n_iter or not self.regularised:
+            ending = "converged in" if self.converged else "stopped after"
+            facts.append(f"{ending} {text.count(self.n_iter, 'step')}")
+        found = f"reached by {text.count(self.n_restarts, 'restart')}"
+        facts.append(found if self.n_restarts else "reached by splits and merges")
+        note = "This fit is regularised, as maximum likelihood has no sound optimum here."
         return (
             f"Fit: {text.size(self.n_components, self.n_features)}, "
             f"{self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
-            f"log-likelihood {self.log_likelihood:.3f}, BIC {self.bic:.3f}, {ending} "
-            f"{text.count(self.n_iter, 'step')}, "
-            f"reached by {text.count(self.n_restarts, 'restart')}\n"
-            f"{self._table()}"
+            + "\n".join([", ".join(facts), *[note] * self.regularised, self._table()])
         )

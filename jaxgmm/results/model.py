@@ -13,7 +13,7 @@ from jaxgmm.model.reading import StandIn, read_names, read_new_rows, write_fille
 from jaxgmm.model.student import Students
 from jaxgmm.model.validation import as_count, as_floats, as_key
 from jaxgmm.numerics.memory import require_memory
-from jaxgmm.results import archive
+from jaxgmm.results import archive, schema
 from jaxgmm.shapes import Float, Int, NDArray
 
 
@@ -170,8 +170,8 @@ class Model:
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         ensemble = self._ensemble
         return {"covariance_type": ensemble.structure.name}, {
-            "units": ensemble.units,
-            "parameters": ensemble.parameters,
+            "units": schema.UNITS.store(ensemble.units),
+            "parameters": schema.PARAMETERS.store(ensemble.parameters),
         }
 
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Model":

@@ -15,34 +15,41 @@ from jaxgmm.analysis.diagnosis import ConvergenceWarning, Diagnosis, diagnose, q
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.quantities import Quantity, component_quantities, density_probes
 from jaxgmm.inference.sampler import Transition
-from jaxgmm.inference.sampling import Job, Trace
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.tiling import cpu_count
 from jaxgmm.model.validation import as_choice, as_count
+from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.numerics.programs import in_threads
-from jaxgmm.results import arviz_export, text
-from jaxgmm.results.mixture import Mixture
+from jaxgmm.results import arviz_export, schema, text
+from jaxgmm.results.mixture import Mixture, mixture_of
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.model import read_only
-from jaxgmm.results.summary import Row, Summary, describe_occupancy, describe_prior
+from jaxgmm.results.summary import (
+    Row,
+    Summary,
+    describe_columns,
+    describe_occupancy,
+    describe_prior,
+)
+from jaxgmm.runs.sampling import Job, Trace
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 
 class Posterior(Mixtures):
     """Posterior draws, with components aligned across draws and chains on first use.
 
-    Components that differ by prior, `fixed` or `labels` keep their places.
+    Components that are pinned by `init`, the prior, `fixed` or `labels` keep their places.
     """
 
     kind = "posterior"
 
     def __init__(self, job: Job, trace: Trace) -> None:
-        ensemble = Ensemble(
-            job.kernel.structure, job.task.problem.columns.units, trace.draws.parameters
-        )
-        super().__init__(ensemble, job.table.names)
+        self._narrow = Ensemble.of_task(job.task, trace.draws.parameters)
+        super().__init__(self._narrow.widened(job.task.redundant), job.table.names)
         self._job, self._trace, self._students = job, trace, trace.draws.students
+        if job.task.redundant is not None and self._students is not None:
+            self._students = job.task.redundant.widen_students(job.kernel.structure, self._students)
 
     @property
     def method(self) -> str:
@@ -52,10 +59,10 @@ class Posterior(Mixtures):
     def covariance_type(self) -> str:
         return self._ensemble.structure.name
 
-    @property
+    @cached_property
     def log_likelihood(self) -> Float[NDArray, "C S"]:
         """Total over the rows at each draw, with unknown labels summed out."""
-        return read_only(self._trace.draws.log_likelihood)
+        return read_only(self._trace.draws.log_likelihood + self._job.task.log_likelihood_offset)
 
     @cached_property
     def n_occupied(self) -> Int[NDArray, "C S"]:
@@ -111,6 +118,11 @@ class Posterior(Mixtures):
             columns=self.columns,
         )
 
+    def draw(self, chain: int, index: int) -> Mixture:
+        """One draw of one chain."""
+        one = replace(self._aligned, parameters=take(self._aligned.parameters, (chain, index)))
+        return mixture_of(one, self.column_labels)
+
     def coclustering(self, rows: Any = None) -> Float[NDArray, "N N"]:
         """Probability that two of the fitted rows share a component. `rows` indexes a subset."""
         table = self._job.table
@@ -138,7 +150,11 @@ class Posterior(Mixtures):
             pointwise = criteria.pointwise_log_likelihood(self._ensemble, table)
         parameters = self.weights, self.means, self.covariances
         return arviz_export.export(
-            parameters, self._trace.draws, self.column_labels, table.values, pointwise
+            parameters,
+            self._trace.draws._replace(log_likelihood=self.log_likelihood),
+            self.column_labels,
+            table.values,
+            pointwise,
         )
 
     def resume(self, n_draws: int, *, progress: bool | None = None) -> "Posterior":
@@ -149,7 +165,7 @@ class Posterior(Mixtures):
 
     def plain_faults(self) -> list[str]:
         """What a cheap look shows to be wrong; `diagnose` looks at everything."""
-        return quick_faults(self._trace.draws, self._n_parameters)
+        return quick_faults(self._trace.draws, self._n_parameters, self._trace.ancestry)
 
     def checked(self, n_wanted: int) -> Self:
         """Warn of an interruption, and of whatever a cheap look shows to be wrong."""
@@ -173,7 +189,7 @@ class Posterior(Mixtures):
 
     @property
     def _n_parameters(self) -> int:
-        return self._job.kernel.n_parameters(self.n_features)
+        return self._job.kernel.n_parameters(self._job.task.n_columns)
 
     @property
     def _transition(self) -> Transition:
@@ -187,7 +203,8 @@ class Posterior(Mixtures):
         kinds = np.zeros(self.n_components, int) if kinds is None else kinds
         if len(set(kinds)) == self.n_components:
             return None
-        return find_orders(self._ensemble, self._trace.draws.occupied, self.log_likelihood, kinds)
+        occupied = self._trace.draws.occupied
+        return find_orders(self._narrow, occupied, self.log_likelihood, kinds, self._trace.init)
 
     @cached_property
     def _aligned(self) -> Ensemble:
@@ -200,7 +217,7 @@ class Posterior(Mixtures):
     def _summary(self) -> Summary:
         job, trace = self._job, self._trace
         order = np.arange(self.n_chains) if trace.ancestry is None else trace.ancestry.order
-        probes = density_probes(self._ensemble, job.task.overview.values)
+        probes = density_probes(self._narrow, job.task.overview.values)
 
         def measure(quantity: Quantity) -> tuple:
             convergence = assess(quantity.draws, order)
@@ -223,6 +240,7 @@ class Posterior(Mixtures):
                     job.kernel.structure, job.task.problem, trace.checkpoint.states.hyper
                 )
             )
+        notes += describe_columns(job.task, self.column_labels)
         return Summary(
             repr(self), {name: row for name, _, row in measured[len(probes) :]}, notes, diagnosis
         )
@@ -231,7 +249,7 @@ class Posterior(Mixtures):
         job, task = self._job, self._job.task
         settings = {
             "method": self.method,
-            "kernel": job.kernel.settings(),
+            "options": schema.OPTIONS[self.method].store(job.kernel),
             "prior_is_function": job.kernel.prior_is_function,
             "thin": job.thin,
             "dtype": task.dtype,
@@ -243,4 +261,9 @@ class Posterior(Mixtures):
             "sample_weight": job.table.weights,
             "labels": job.table.labels,
         }
-        return settings, {**rows, "problem": task.problem, **self._trace._asdict()}
+        model = {
+            "model": schema.MODEL.store(task.problem),
+            "redundant": task.redundant and schema.REDUNDANT.store(task.redundant),
+        }
+        run = schema.run_of(self.method, job.kernel.state_type).store(self._trace)
+        return settings, rows | model | run

@@ -33,7 +33,10 @@ class Candidate(NamedTuple):
     score: float
     """NaN if the model could not be fitted."""
     error: float = np.nan
-    """The standard error of the score's difference from the best one's, where there is one."""
+    """The standard error of the score's difference from the best one's. For BIC and ICL, how much
+    better a score another search might well find."""
+    regularised: bool = False
+    """Whether maximum likelihood had no sound optimum, so that BIC says little."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +52,7 @@ class Selection:
     scores, errors : dict
         By number of components, for the chosen covariance type.
     candidates : list
-        Every model's `covariance_type`, `n_components`, `score` and `error`.
+        Every model's `covariance_type`, `n_components`, `score`, `error` and `regularised`.
     settled : bool
         Whether the data clearly favour the choice.
     """
@@ -58,6 +61,8 @@ class Selection:
     candidates: list[Candidate]
     choice: Candidate
     best: Fit | Posterior
+    lags: list[float]
+    """How far each candidate is judged to lie behind the choice, in the criterion's units."""
 
     @property
     def n_components(self) -> int:
@@ -89,9 +94,9 @@ class Selection:
         gap = CRITERIA[self.criterion].decisive_gap
         return [
             c
-            for c in self.candidates
+            for c, lag in zip(self.candidates, self.lags, strict=True)
             if c is not self.choice
-            and abs(c.score - self.choice.score) < gap + 2 * np.nan_to_num(c.error)
+            and lag < gap + 2 * np.nan_to_num(c.error)
             and not (
                 c.n_components == self.n_components
                 and np.isclose(c.score, self.choice.score, rtol=1e-7)
@@ -118,7 +123,9 @@ class Selection:
         if len(self.scores) > 1 and self.n_components == max(self.scores):
             verdict += " It is the largest K tried, so a larger one may score better still."
         if any(np.isnan(c.score) for c in self.candidates):
-            verdict += " Where no score is shown, every EM run was singular."
+            verdict += " Where no score is shown, there are more components than rows."
+        if any(c.regularised for c in self.candidates):
+            verdict += " Regularised fits are judged by their posterior mass, not by their score."
         return verdict
 
     def __repr__(self) -> str:
@@ -138,7 +145,7 @@ class Selection:
                 "" if np.isnan(v) else f"{v:.2f}"
                 for v in (c.score, c.score - self.choice.score, c.error)
             ]
-            + ["best" * (c is self.choice)]
+            + [", ".join(["best"] * (c is self.choice) + ["regularised"] * c.regularised)]
             for c in self.candidates
         ]
         return ["covariances", "K", "score", "difference", "error", ""], rows

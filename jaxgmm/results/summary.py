@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from jaxgmm.analysis.convergence import Convergence
 from jaxgmm.analysis.diagnosis import Diagnosis
 from jaxgmm.analysis.quantities import Quantity
+from jaxgmm.inference.task import Task
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
@@ -129,14 +131,17 @@ def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> st
     def collapsed(values: np.ndarray) -> np.ndarray:
         return values[0] if (values == values[0]).all() else values
 
-    concentration, mean_precision, scale = (np.median(values, axis=0) for values in reached)
+    if reached.factors is not None:  # only its products with the factors mean anything
+        usual = np.exp(np.log(reached.factors).mean(1))
+        reached = reached._replace(scale=reached.scale * structure.expand(usual))
+    concentration, mean_precision, scale, dof = (np.median(part, axis=0) for part in reached[:4])
     parts = ["fixed weights"]
     if fixed.log_weights is None:
         parts = [shown("concentration", collapsed(concentration), prior.concentration_rate)]
     if fixed.means is None:
         parts += [
             shown("mean", collapsed(units.restore(prior.mean))),
-            shown("mean_precision", mean_precision, prior.mean_precision_rate),
+            shown("mean_precision", np.median(mean_precision), prior.mean_precision_rate),
         ]
     else:
         parts.append("fixed means")
@@ -147,10 +152,29 @@ def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> st
             if is_diagonal
             else scale * np.outer(units.scale, units.scale)
         )
-        parts += [shown("dof", prior.dof), shown("scale", scale, prior.scale_rate)]
+        parts += [shown("dof", dof, prior.most_spare_dof), shown("scale", scale, prior.scale_rate)]
+        parts[-1] += " with a factor for each component" * (reached.factors is not None)
     else:
         parts.append("fixed covariances")
     return f"Prior: {', '.join(parts)}."
+
+
+def describe_columns(task: Task, labels: tuple[str, ...]) -> list[str]:
+    """Notes on how the columns were taken."""
+    prior, columns, notes = task.problem.prior, task.problem.columns, []
+    is_dropped = (
+        np.zeros(len(labels), bool) if task.redundant is None else task.redundant.is_dropped
+    )
+    if prior is not None and prior.rounding is not None:
+        steps = zip(
+            compress(labels, ~is_dropped), columns.intervals * columns.units.scale, strict=True
+        )
+        listed = text.listing([f"{label} {step:.3g}" for label, step in steps])
+        notes.append(f"Each value stands for an interval of its column's resolution: {listed}.")
+    if is_dropped.any():
+        listed = text.listing(list(compress(labels, is_dropped)))
+        notes.append(f"Constant or determined by other columns, so not clustered on: {listed}.")
+    return notes
 
 
 def describe_occupancy(occupied: Bool[NDArray, "C S K"]) -> list[str]:

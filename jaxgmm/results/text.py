@@ -20,6 +20,10 @@ def size(n_components: int, n_columns: int) -> str:
     return f"{count(n_components, 'component')}, {count(n_columns, 'column')}"
 
 
+def listing(items: Sequence[str], most: int = 16) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
 def vector(values: np.ndarray, digits: int = 4) -> str:
     shown = np.array2string(
         np.squeeze(values),

@@ -31,6 +31,25 @@ def bayesm_steps(x: np.ndarray, n_components: int, n_sweeps: int) -> float:
     return bayesm(x, n_components, n_sweeps)[0]
 
 
+def mclust(
+    splits: list[tuple[np.ndarray, np.ndarray]], n_components: int, covariance_type: str
+) -> list[tuple[float, np.ndarray] | None]:
+    """For each pair: the second table's mean log density and labels, from a fit to the first."""
+    n_columns = splits[0][0].shape[1]
+    model = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}[covariance_type]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for number, (train, test) in enumerate(splits):
+            train.tofile(folder / f"{number}.train")
+            test.tofile(folder / f"{number}.test")
+        line = f"{n_columns} {n_components} {model if n_columns > 1 else model[0]}\n"
+        (folder / "cases.txt").write_text("".join(f"{i} {line}" for i in range(len(splits))))
+        subprocess.run(["Rscript", Path(__file__).with_name("mclust.R"), folder], check=True)
+        paths = (folder / f"{number}.result" for number in range(len(splits)))
+        results = [np.fromfile(path) if path.exists() else None for path in paths]
+    return [None if result is None else (result[0], result[1:]) for result in results]
+
+
 def scikit_learn(x: np.ndarray, n_components: int, **options: Any) -> Any:
     from sklearn.mixture import GaussianMixture
 

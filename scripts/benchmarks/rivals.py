@@ -110,7 +110,7 @@ def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, proble
         wide = old._replace(whitener=old.whitener * power**0.5)
         shift = power * log_peaks(structure, old) - log_peaks(structure, wide)
         wide = wide._replace(log_weights=wide.log_weights + shift)
-        drawn, log_likelihood = rows.pass_over_rows(structure, SINGLE, wide, problem, Drawn(key))
+        drawn, log_likelihood, _ = rows.pass_over_rows(structure, SINGLE, wide, problem, Drawn(key))
         scaled = drawn._replace(counts=power * drawn.counts, scatter=power * drawn.scatter)
         noise = kernel.draw_noise(key, prior, state.hyper, old, scaled.counts)
         hyper = kernel.draw_hyper(noise, prior, state.hyper, old, scaled.counts)

@@ -43,6 +43,12 @@ class Settings:
 
 
 def clusters(shape: Sequence[int], seed: int, spread: float = 3) -> np.ndarray:
+    return labelled_clusters(shape, seed, spread)[0]
+
+
+def labelled_clusters(
+    shape: Sequence[int], seed: Any, spread: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Rows from a random mixture with correlated components of unequal weight."""
     n_rows, n_columns, n_components = shape[:3]
     rng = np.random.default_rng(seed)
@@ -52,21 +58,26 @@ def clusters(shape: Sequence[int], seed: int, spread: float = 3) -> np.ndarray:
         a = rng.normal(size=(n_columns, n_columns))
         root = np.linalg.cholesky((a @ a.T / n_columns + np.eye(n_columns)) / 2)
         x[labels == k] = x[labels == k] @ root.T + spread * rng.normal(size=n_columns)
-    return x
+    return x, labels
 
 
 def public_table(name: str) -> np.ndarray | None:
+    path = public_path(name)
+    return path and np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)
+
+
+def public_path(name: str) -> Path | None:
     for folder in (DATA, Path(os.environ.get("JAXGMM_DATA", DATA))):
         if (folder / name).exists():
-            return np.loadtxt(folder / name, delimiter=",", skiprows=1, ndmin=2)
+            return folder / name
     print(f"Not found, so skipped: {name} (set JAXGMM_DATA to its folder)")
     return None
 
 
 @cache
 def found(peer: str) -> bool:
-    if peer == "bayesm":
-        probe = ["Rscript", "-e", "library(bayesm)"]
+    if peer in ("bayesm", "mclust"):
+        probe = ["Rscript", "-e", f"library({peer})"]
         there = (
             bool(shutil.which("Rscript"))
             and not subprocess.run(probe, capture_output=True).returncode

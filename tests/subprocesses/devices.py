@@ -13,7 +13,7 @@ assert jax.device_count() == 3
 if sys.argv[1] == "chains":
     x = blobs([[0, 0], [3, 1]])
     one, three = (gm.sample(x, 2, n_chains=7, n_warmup=10, n_draws=40, devices=n) for n in (1, 3))
-    assert three._job.task.driver(7).placement.axis == "chains"
+    assert three._job.task.stage(7).driver.placement.axis == "chains"
     np.testing.assert_allclose(three.log_likelihood, one.log_likelihood)
     assert len(np.unique(three.log_likelihood[:, -1])) == 7
     np.testing.assert_allclose(three.resume(5).means, one.resume(5).means)
@@ -31,7 +31,7 @@ else:
     # draws would make the weights take steps that are too long.
     fixed = {"means": [[0, 0], [0, 0]], "covariances": np.eye(2)}
     post = gm.sample(x, 2, fixed=fixed, init=start, n_chains=2, n_warmup=0, n_draws=1500, devices=3)
-    assert post._job.task.driver(2).placement.axis == "rows"
+    assert post._job.task.stage(2).driver.placement.axis == "rows"
     weights = np.exp(post._trace.draws.parameters.log_weights[..., 0])
     steps = np.diff(weights) / np.sqrt(2 * weights * (1 - weights) / len(x))[:, :-1]
     assert abs(steps.std() - 1) < 0.06, steps.std()

@@ -18,7 +18,7 @@ from jaxgmm.inference.driver import Driver
 from jaxgmm.inference.sampler import prior_of
 from jaxgmm.inference.task import Task
 from jaxgmm.model.precision import SHORT_LADDER, TOLERANCE, Arithmetic, next_rung
-from jaxgmm.model.prior import HYPER_SHAPE, Hyper
+from jaxgmm.model.prior import FACTOR_SHAPE, HYPER_SHAPE, Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import repeat, take
@@ -57,7 +57,7 @@ def estimate(task: Task, key: random.Key, n_particles: int | None = None) -> Evi
         if error < _GOOD_ERROR:
             break
     log_volume = task.n_rows * np.log(task.problem.columns.units.scale).sum()
-    return Evidence(float(value - log_volume), float(error))
+    return Evidence(float(value - log_volume + task.log_likelihood_offset), float(error))
 
 
 def _run_populations(
@@ -66,7 +66,7 @@ def _run_populations(
     each = max(n_particles // N_POPULATIONS, 2)
     count = each * N_POPULATIONS
     require_memory(16 * count * task.n_rows, f"{count:,} particles", "Lower n_particles.")
-    driver = task.driver(count, SHORT_LADDER)
+    driver = task.stage(count, SHORT_LADDER).driver
     states = _prior_particles(driver, task.problem, count, rng)
     totals, seen, rung = np.zeros(N_POPULATIONS), 0, 0
     while seen < task.n_rows:
@@ -95,18 +95,20 @@ def _prior_particles(
     driver: Driver, problem: Problem, count: int, rng: np.random.Generator
 ) -> CollapsedState:
     prior, kernel = prior_of(problem), driver.kernel
-    concentration, mean_precision, scale = repeat(prior.initial, count)
+    concentration, mean_precision, scale, dof, factors = repeat(prior.initial, count)
     if prior.concentration_rate is not None:
         concentration = concentration * rng.exponential(size=(count, 1))
     if prior.mean_precision_rate is not None:
-        mean_precision = rng.gamma(HYPER_SHAPE, 1 / prior.mean_precision_rate, count)
+        mean_precision = rng.gamma(HYPER_SHAPE, 1 / prior.mean_precision_rate, mean_precision.shape)
+    if prior.most_spare_dof is not None:
+        least = kernel.structure.width(prior.mean.shape[1]) + 1
+        dof = least + prior.most_spare_dof ** rng.random(count)
     if prior.scale_rate is not None:
-        above = special.gammaincc(HYPER_SHAPE, prior.scale_rate * prior.scale_floor)
-        drawn = (
-            special.gammainccinv(HYPER_SHAPE, above * (1 - rng.random((count, len(above)))))
-            / prior.scale_rate
+        scale = kernel.structure.from_diagonal(
+            rng.gamma(HYPER_SHAPE, dof[:, None] / prior.scale_rate)
         )
-        scale = kernel.structure.from_diagonal(np.where(above > 0, drawn, prior.scale_floor))
+    if factors is not None:
+        factors = rng.gamma(FACTOR_SHAPE, 1 / FACTOR_SHAPE, factors.shape)
     blank = kernel.empty_parameters(problem)
     parameters = blank._replace(
         whitener=blank.whitener + kernel.structure.whitener(prior.initial.scale)
@@ -114,7 +116,7 @@ def _prior_particles(
     n_blocks, _, block_size = driver.problem.data.blocks.rows.shape
     return CollapsedState(
         repeat(parameters, count),
-        Hyper(concentration, mean_precision, scale),
+        Hyper(concentration, mean_precision, scale, dof, factors),
         np.full((count, n_blocks * block_size), UNASSIGNED, np.int32),
         np.zeros((count, kernel.n_components)),
         np.zeros(count, np.int32),

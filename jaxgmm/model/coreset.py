@@ -4,19 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgmm.inference.kernel import Kernel
+from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Units
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
 
-_POOL_ROWS = 4096
+
+def coreset_size(structure: Structure, n_components: int, n_columns: int) -> int:
+    return max(4096, 8 * n_components * (structure.width(n_columns) + 1))
 
 
-def pool_size(kernel: Kernel, n_columns: int) -> int:
-    return max(_POOL_ROWS, 8 * kernel.n_components * (kernel.structure.width(n_columns) + 1))
-
-
-def sample_rows(table: Table, size: int, units: Units, key: random.Key) -> Table:
+def coreset(table: Table, size: int, units: Units, key: random.Key) -> Table:
+    """Rows whose weights have mean 1; or the table itself, if it is at most twice the size."""
     x = table.values
     if len(x) <= 2 * size:
         return table

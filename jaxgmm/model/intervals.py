@@ -1,0 +1,72 @@
+"""Rounded values as intervals, in the pass over the rows.
+
+Averaging a log density over an interval of variance H lowers it by ``precision * H / 2``, and
+raises the value's square by H. No component can then gain by shrinking onto repeated values, and
+the prior stays conjugate. A missing cell has no interval.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.data import Block
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import Arithmetic
+from jaxgmm.model.prior import Rounding
+from jaxgmm.model.problem import Problem
+from jaxgmm.numerics.linalg import small_matmul, small_sum
+from jaxgmm.shapes import Array, Float
+
+
+class Intervals(NamedTuple):
+    """The rounding, as one mixture sees it."""
+
+    rounding: Rounding
+    half_precisions: Float[Array, "K D"]
+    usual_penalty: Float[Array, "K 1"]
+
+    @classmethod
+    def of(
+        cls, structure: Structure, arithmetic: Arithmetic, parameters: Parameters, problem: Problem
+    ) -> "Intervals | None":
+        if problem.prior is None or (rounding := problem.prior.rounding) is None:
+            return None
+        halves = structure.precision_diagonal(parameters.whitener) / 2
+        halves = jnp.broadcast_to(halves, parameters.means.shape)
+        usual = small_sum(halves * rounding.variance)[:, None]
+        return cls(rounding, *(a.astype(arithmetic.available_dtype) for a in (halves, usual)))
+
+    def vary(self, block: Block) -> bool:
+        """Whether some cells' variances differ from their column's usual one."""
+        _, relative, atoms, _ = self.rounding
+        return any(part is not None for part in (block.gaps, relative, atoms))
+
+    def penalty(self, block: Block) -> Float[Array, "K B"]:
+        if not self.vary(block):
+            return self.usual_penalty
+        return self.usual_penalty + small_matmul(self.half_precisions, self._unusual(block))
+
+    def unusual_sums(
+        self, block: Block, shares: Float[Array, "K B"], counts: Float[Array, " K"]
+    ) -> Float[Array, "K D"] | None:
+        """What the block adds to each component's squares, beyond the usual variance a row."""
+        if not self.vary(block):
+            return None
+        unusual = self._unusual(block)
+        return small_matmul(shares if unusual.shape[1] > 1 else counts[:, None], unusual.T)
+
+    def _unusual(self, block: Block) -> Float[Array, "D B"]:
+        """With one entry for all rows, unless it depends on their values."""
+        variance, relative, atoms, atom_variance = self.rounding
+        variance = variance[:, None]
+        unusual: Array = 0.0 if relative is None else (relative * block.rows[1:]) ** 2
+        if atoms is not None and atom_variance is not None:
+            is_atom = (block.rows[1:] - atoms[..., None]) ** 2 < 3 * variance
+            unusual += small_sum(is_atom * atom_variance[..., None], 0)
+        if block.gaps is not None:
+            listed = np.arange(len(block.gaps.columns)) < block.gaps.count
+            is_missing = listed & (block.gaps.columns == 1 + np.arange(len(variance))[:, None])
+            unusual = jnp.where(is_missing.any(1, keepdims=True), -variance, unusual)
+        return jnp.asarray(unusual, self.half_precisions.dtype)

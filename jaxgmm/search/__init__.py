@@ -1,0 +1,1 @@
+"""One finder of optima, and one policy that holds every budget."""

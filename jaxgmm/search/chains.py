@@ -1,0 +1,55 @@
+"""Where chains start, and which modes they may jump between."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.inference.batches import Work
+from jaxgmm.inference.em import EMState
+from jaxgmm.inference.variational import mixture_weights
+from jaxgmm.model.problem import Modes
+from jaxgmm.numerics.arrays import take
+from jaxgmm.search.climbs import Starts
+from jaxgmm.search.finder import Search
+from jaxgmm.search.policy import MARGIN, MOST_OPTIMA
+from jaxgmm.shapes import Float, Int, NDArray
+
+_TEMPERATURE = 3
+"""Chains are shared out more evenly than the mass, so that the diagnosis sees rival modes."""
+
+
+class Ancestry(NamedTuple):
+    """How independent the starts were."""
+
+    n_searches: int
+    n_agreeing: int
+    """Searches that ended, each on its own, close to the best optimum."""
+    order: Int[NDArray, " C"]
+    """The chains, listed so that those which began alike are neighbours."""
+
+
+def start_chains(
+    search: Search, n_chains: int, can_jump: bool
+) -> Work[tuple[Starts, Ancestry, Modes | None]]:
+    found = yield from search.run()
+    states = found.states
+    if len(states.n_iter) > 1 or search.is_whole:  # a sample's only optimum is start enough
+        states = yield from search.settle(states)
+    scores = search.scores(states)
+    shares = np.exp((scores - scores[0]) / _TEMPERATURE).cumsum()
+    chosen = take(states, np.searchsorted(shares, np.arange(n_chains) / n_chains * shares[-1]))
+    parameters = chosen.parameters._replace(log_weights=mixture_weights(chosen))
+    starts = Starts(parameters.with_fixed_in_each(search.problem.fixed), chosen.hyper)
+    ancestry = Ancestry(
+        len(found.shortfalls), int((found.shortfalls < MARGIN).sum()), np.arange(n_chains)
+    )
+    return starts, ancestry, _modes(states, scores) if can_jump and len(shares) > 1 else None
+
+
+def _modes(states: EMState, scores: Float[NDArray, " modes"]) -> Modes:
+    # Always the same number of slots, so that the sweep's compiled shape is the same. Spare ones
+    # go to the highest modes, between which most jumps happen.
+    every = np.arange(len(scores))
+    is_high = scores >= scores[1] - 2
+    slots = np.r_[every, np.resize(every[is_high], MOST_OPTIMA - len(every))]
+    return take(Modes(states.parameters, states.log_likelihood), slots)

@@ -1,0 +1,126 @@
+"""Batches of seeds and of climbs, and where they ended."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgmm.inference.batches import Batch, Stage, Work
+from jaxgmm.inference.driver import Checkpoint, Driver, Schedule
+from jaxgmm.inference.em import EMState, Status
+from jaxgmm.inference.seeding import seed_parameters
+from jaxgmm.model.covariance import Structure
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.prior import Hyper
+from jaxgmm.model.problem import Problem
+from jaxgmm.numerics.arrays import repeat
+from jaxgmm.search.policy import same_score
+from jaxgmm.shapes import Array, Float, Int, NDArray
+
+
+class Starts(NamedTuple):
+    parameters: Parameters
+    hyper: Hyper | None
+
+    @classmethod
+    def of(cls, states: EMState) -> "Starts":
+        return cls(states.parameters, states.hyper)
+
+
+class Limits(NamedTuple):
+    max_iter: Array
+    tol: Array
+    min_iter: Array = 0
+
+
+class Polished(NamedTuple):
+    states: EMState
+    histories: Float[NDArray, "C steps"]
+    first: Parameters
+    """After one step."""
+
+
+def draw_seeds(
+    stage: Stage, keys: Int[NDArray, "C 2"], styles: Int[NDArray, " C"], n_alive: int
+) -> Work[Parameters]:
+    return (yield Batch(stage, _draw_seeds, (keys, styles, np.full_like(styles, n_alive))))
+
+
+def climb(stage: Stage, starts: Starts, limits: Limits) -> Work[EMState]:
+    """Run from each start. A last step scores the parameters that `max_iter` steps reached."""
+    return (yield Batch(stage, _climb, _limited(starts, limits)))
+
+
+def polish(stage: Stage, starts: Starts, limits: Limits, progress: bool | None) -> Work[Polished]:
+    """`climb`, with a record of the way."""
+    return (yield Batch(stage, _polish, _limited(starts, limits), (progress,)))
+
+
+def scores_of(states: EMState) -> Float[NDArray, " C"]:
+    """Minus infinity for a run that failed."""
+    is_whole = (states.status <= Status.OUT_OF_STEPS) & np.isfinite(states.objective)
+    return np.where(is_whole, states.objective, -np.inf)
+
+
+def distinct(
+    parameters: Parameters,
+    counts: Float[NDArray, "C K"],
+    scores: Float[NDArray, " C"],
+    votes: Int[NDArray, " C"],
+    most: int,
+    ranks: Float[NDArray, " C"] | None = None,
+) -> tuple[Int[NDArray, " optima"], Int[NDArray, " optima"]]:
+    """The best run at each optimum, best first, and the votes of all that reached it.
+
+    `ranks` can give another order than the scores'.
+    """
+    left = np.argsort(-(scores if ranks is None else ranks), kind="stable")
+    left = left[np.isfinite(scores[left])]
+    leaders: list[int] = []
+    totals = []
+    if len(left):
+        total = counts[left[0]].sum()
+        weights, means = np.nan_to_num(counts / total), np.nan_to_num(parameters.means)
+        # Sorted, so that labels do not matter; means tell apart mirror images of equal score.
+        moments = np.sort(weights[..., None] * np.arcsinh(means), axis=1)
+        outline = np.hstack([np.sort(weights), moments.reshape(len(means), -1)])
+    while len(left) and len(leaders) < most:
+        same = abs(scores[left[0]] - scores[left]) < same_score(total)
+        same &= abs(outline[left] - outline[left[0]]).max(1) < 0.05
+        leaders.append(left[0])
+        totals.append(votes[left[same]].sum())
+        left = left[~same]
+    return np.array(leaders, int), np.array(totals, int)
+
+
+def _draw_seeds(driver: Driver, runs: tuple[NDArray, ...]) -> Parameters:
+    return driver.map(_seed_group, (driver.kernel.structure, driver.kernel.n_components), runs)
+
+
+def _seed_group(
+    model: tuple[Structure, int], runs: tuple[Array, ...], problem: Problem
+) -> Parameters:
+    return jax.vmap(partial(seed_parameters, *model), (problem.chain_axis, 0, 0, 0))(problem, *runs)
+
+
+def _limited(starts: Starts, limits: Limits) -> tuple[Starts, Limits]:
+    typed = Limits(np.int32(limits.max_iter), np.float64(limits.tol), np.int32(limits.min_iter))
+    return starts, repeat(typed, len(starts.parameters.means))
+
+
+def _begin(driver: Driver, starts: Starts, limits: Limits) -> Checkpoint:
+    checkpoint = driver.start(np.zeros((len(limits.tol), 2), np.uint32), *starts)
+    return checkpoint._replace(states=checkpoint.states._replace(**limits._asdict()))
+
+
+def _climb(driver: Driver, runs: tuple[Starts, Limits]) -> EMState:
+    schedule = Schedule(int(runs[1].max_iter.max()) + 1, 0)
+    return driver.run(_begin(driver, *runs), schedule).checkpoint.states
+
+
+def _polish(driver: Driver, runs: tuple[Starts, Limits], progress: bool | None) -> Polished:
+    first = driver.run(_begin(driver, *runs), Schedule(0, 1)).whole()
+    rest = driver.run(first.checkpoint, Schedule(0, int(runs[1].max_iter.max())), progress).whole()
+    histories = np.hstack([first.records, rest.records])
+    return Polished(rest.checkpoint.states, histories, first.checkpoint.states.parameters)

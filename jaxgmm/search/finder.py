@@ -1,0 +1,292 @@
+"""Find the optima that hold the most posterior mass, at a cost that hardly grows with N."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.inference.batches import Stage, Work
+from jaxgmm.inference.em import EMState
+from jaxgmm.inference.placement import agreed, is_local
+from jaxgmm.inference.task import Task
+from jaxgmm.inference.variational import Variational
+from jaxgmm.model.coreset import coreset, coreset_size
+from jaxgmm.model.hyper import with_dof
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.precision import LADDERS, SHORT_LADDER
+from jaxgmm.model.prior import Hyper
+from jaxgmm.model.problem import Problem
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import concatenate, repeat, stack, take
+from jaxgmm.search import climbs, policy
+from jaxgmm.search.atoms import with_wide_atoms
+from jaxgmm.search.climbs import Limits, Starts, scores_of
+from jaxgmm.search.moves import Moves, Sites, is_empty
+from jaxgmm.search.policy import LONG, MARGIN, SHORT, Policy, Stopping, same_score
+from jaxgmm.shapes import Bool, Float, Int, NDArray
+
+_SPARSE_CONCENTRATION = 0.5
+
+
+class Found(NamedTuple):
+    states: EMState
+    """The distinct optima, best first."""
+    votes: Int[NDArray, " optima"]
+    """How many seeds reached each, unaided by moves."""
+    seeds: Parameters
+    seed_ends: EMState
+    """Where each seed's own climb ended."""
+    shortfalls: Float[NDArray, " lineages"]
+    """How far below the best bound each independent search ended, in terms of all rows."""
+
+
+@dataclass
+class _Lineage:
+    state: EMState
+    n_stalled: int = 0
+    has_ended: bool = False
+    stride: int = 1
+    """Moves made at once. With many components several usually succeed, so it grows on success."""
+
+
+class Search:
+    def __init__(self, task: Task, problem: Problem, key: random.Key, plan: Policy) -> None:
+        """`problem` holds the conjugate model by which optima are ranked."""
+        self.task, self.problem, self.plan = task, problem, plan
+        sample_key, self.key = random.subkeys(key, 2)
+        kernel = Variational(task.kernel.n_components, covariance_type=task.kernel.covariance_type)
+        self.structure, size = kernel.structure, kernel.n_components
+        size = coreset_size(self.structure, size, task.n_columns)
+        rows = coreset(task.overview, size, problem.columns.units, sample_key)
+        self.is_whole = rows is task.rows
+        self.wave = plan.wave(kernel, *rows.values.shape)
+        ranking = with_wide_atoms(problem, rows)
+        devices = task.devices and tuple(filter(is_local, task.devices))
+        # Only a costly search gains more from float32 than a second compilation would lose.
+        cost = self.wave.n_seeds * kernel.step_cost(*rows.values.shape)
+        ladder = LADDERS["float64"] if cost < 1e6 else SHORT_LADDER if cost < 1e7 else LADDERS[None]
+        self.sample = self.whole = Stage(kernel, ranking, rows, self.wave.n_seeds, ladder, devices)
+        self.final = LONG
+        if not self.is_whole:
+            if not self.is_sparse:
+                self.sample = replace(self.sample, problem=_evenly_weighted(ranking))
+            stage = task.stage(policy.N_SURVIVORS, LADDERS[None])
+            self.whole = replace(stage, kernel=kernel, problem=ranking)
+            self.final = plan.on_all_rows(kernel, task.n_rows, task.n_columns)
+        self.exact = self.whole if ranking is problem else replace(self.whole, problem=problem)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the prior expects some components to be empty, and any of them may be."""
+        prior, problem = self.problem.prior, self.problem
+        if prior is None or problem.kinds is not None or problem.fixed.log_weights is not None:
+            return False
+        is_learned = prior.concentration_rate is not None
+        return is_learned or bool(prior.initial.concentration.max() < _SPARSE_CONCENTRATION)
+
+    def run(self, start: Parameters | None = None) -> Work[Found]:
+        """From seeds; or from one start, in which only empty components are placed anew."""
+        guesses, seeds, met, ends = [], [], [], np.empty(0)
+        for key in map(self._wave_key, itertools.count()):
+            rng = np.random.default_rng(key)
+            starts = yield from self._seeds(key, start)
+            guesses.append(starts.parameters)
+            seeds.append((yield from self._climb(self.sample, starts, SHORT)))
+            shares = np.array_split(np.arange(len(starts.parameters.means)), self.wave.n_lineages)
+            best = [own[self.scores(seeds[-1])[own].argmax()] for own in shares if len(own)]
+            lineages = [_Lineage(take(seeds[-1], run)) for run in best]
+            met += yield from self._improve(self.sample, lineages, SHORT, rng, start is None)
+            ends = np.r_[ends, [self.scores(lineage.state) for lineage in lineages]]
+            if not np.isfinite(ends.max()):
+                raise FloatingPointError(
+                    "Every start ended in a covariance that is too nearly singular for float64. "
+                    "Check x for wild values, or give a prior with a larger scale."
+                )
+            close = self._close(self.sample) if self.is_whole else MARGIN
+            n_agreeing = (ends > ends.max() - close).sum()
+            if start is not None or self.plan.is_enough(self.wave, len(seeds), n_agreeing):
+                break
+        own = concatenate(seeds)
+        votes = np.r_[np.ones(len(own.n_iter), int), *(np.zeros_like(m.n_iter) for m in met)]
+        states, votes = self.leaders(concatenate([own, *met]), votes, 2 * self.wave.n_optima)
+        if not self.is_whole:  # only a whole table's poorer optima are listed
+            states, votes = take((states, votes), self.is_within(states, self._margin(self.sample)))
+        states = yield from self._climb(self.sample, Starts.of(states), LONG)
+        states, votes = self.leaders(states, votes, self.wave.n_optima)
+        shortfalls = (ends.max() - ends) * self.task.total_weight / self._weight(self.sample)
+        found = Found(states, votes, concatenate(guesses), own, shortfalls)
+        return found if self.is_whole else (yield from self._rank_on_all_rows(found, rng))
+
+    def settle(self, states: EMState) -> Work[EMState]:
+        """Those optima that hold mass, best first, on all rows and with no interval widened."""
+        if not self.is_whole:
+            states = yield from self._climb(self.whole, Starts.of(states), self.final)
+        if self.exact is not self.whole:
+            states = take(states, self.is_within(states, MARGIN))
+            states = yield from self._climb(self.exact, Starts.of(states), self.final)
+        states, _ = self.leaders(states, states.n_iter, policy.MOST_OPTIMA)
+        return take(states, self.is_within(states, MARGIN))
+
+    def on_all_rows(self, starts: Starts, max_iter: int | None = None) -> Work[EMState]:
+        """Climb further, under the bound by which optima are ranked."""
+        stopping = self.final._replace(max_iter=max_iter or self.final.max_iter)
+        return (yield from self._climb(self.whole, starts, stopping))
+
+    def scores(self, states: EMState) -> Float[NDArray, "..."]:
+        """The bound, and the policy's preference; but a stated scale or a sparse prior is taken at
+        its word."""
+        assert self.problem.prior is not None and states.entropy is not None
+        bounds = scores_of(states)
+        if self.is_sparse or self.problem.prior.rounding is None:
+            return bounds
+        counts = np.fmax(states.counts[..., : self.task.n_alive], 1e-300)
+        entropy = np.where(np.isfinite(bounds), states.entropy, 0)
+        return bounds + policy.preference(
+            counts, entropy, self.structure.width(self.task.n_columns)
+        )
+
+    def is_within(self, states: EMState, margin: float) -> Bool[NDArray, " C"]:
+        scores = self.scores(states)
+        return scores > scores.max() - margin
+
+    def leaders(self, states: EMState, votes: NDArray, most: int) -> tuple[EMState, NDArray]:
+        scores = self.scores(states)
+        chosen, votes = climbs.distinct(states.parameters, states.counts, scores, votes, most)
+        return take(states, chosen), votes
+
+    def _wave_key(self, number: int) -> random.Key:
+        return random.subkeys(self.key, number + 1)[number]
+
+    def _seeds(self, key: random.Key, start: Parameters | None) -> Work[Starts]:
+        prior, count = self.problem.prior, self.wave.n_seeds
+        assert prior is not None
+        if start is not None:
+            return repeat(Starts(start, prior.initial), 1)
+        styles = np.resize(self.plan.styles, count)
+        keys = random.subkeys(key, count)
+        parameters = yield from climbs.draw_seeds(self.sample, keys, styles, self.task.n_alive)
+        return Starts(parameters, self._varied(prior.initial, count))
+
+    def _varied(self, hyper: Hyper | None, count: int) -> Hyper:
+        """Copies, half of them with the most dof. Covariances that begin alike let rows change
+        sides in wide tables; those that begin free let one component be far tighter."""
+        assert self.problem.prior is not None and hyper is not None
+        if (most := self.problem.prior.most_spare_dof) is None:
+            return repeat(hyper, count)
+        alike = with_dof(hyper, self.structure.width(self.task.n_columns) + 1 + most)
+        return take(stack([hyper, alike]), (np.arange(count) // 4 + np.arange(count)) % 2)
+
+    def _improve(
+        self,
+        stage: Stage,
+        lineages: list[_Lineage],
+        stopping: Stopping,
+        rng: np.random.Generator,
+        may_rearrange: bool,
+    ) -> Work[list[EMState]]:
+        """Try moves while they help. Returns the good optima that were met on the way."""
+        met: list[EMState] = []
+        if self.problem.fixed.means is not None or self.task.n_alive == 1:
+            return met
+        sites, close = Sites.of(self.sample.rows, self.problem, rng), self._close(stage)
+        count = self.wave.n_proposals if stage is self.sample else policy.MOST_FINALISTS
+        for _ in range(self.wave.n_rounds):
+            active, batches = [], []
+            for lineage in self._leading(lineages, close):
+                state = lineage.state
+                moves = Moves(self.structure, state, sites, rng)
+                if proposals := moves.propose(
+                    count - 1, lineage.stride, self.is_sparse, may_rearrange
+                ):
+                    # The optimum itself goes on too, or further steps alone would look like a gain.
+                    parameters = concatenate([take(state.parameters, None), proposals])
+                    parameters = parameters.with_fixed_in_each(self.problem.fixed)
+                    batches.append(Starts(parameters, self._varied(state.hyper, count)))
+                    active.append(lineage)
+            if not active:
+                break
+            tried = yield from self._climb(stage, concatenate(batches), stopping)
+            scores = self.scores(tried).reshape(len(active), count)
+            for position, (lineage, own) in enumerate(zip(active, scores, strict=True)):
+                has_gained = own.max() > max(own[0], self.scores(lineage.state)) + close
+                lineage.n_stalled = 0 if has_gained else lineage.n_stalled + (lineage.stride == 1)
+                lineage.stride = (
+                    min(2 * lineage.stride, self.task.n_alive // 8) if has_gained else 1
+                )
+                lineage.stride = max(lineage.stride, 1)
+                if own.max() > self.scores(lineage.state):
+                    lineage.state = take(tried, position * count + own.argmax())
+            best = max(self.scores(lineage.state) for lineage in lineages)
+            met.append(take(tried, scores.ravel() > best - self._margin(stage)))
+        return met
+
+    def _rank_on_all_rows(self, found: Found, rng: np.random.Generator) -> Work[Found]:
+        """A sample can misorder close optima, and miss what only all rows tell apart."""
+        states, votes = take((found.states, found.votes), slice(policy.MOST_FINALISTS))
+        count, may_change_count = len(votes), self.is_sparse or is_empty(states).any()
+        if count <= policy.N_SURVIVORS and not may_change_count:  # the caller goes on with all
+            states = states._replace(hyper=_for_stage(self.whole, states.hyper))
+            return found._replace(states=states, votes=votes)
+        states = yield from self._climb(self.whole, Starts.of(states), self.final)
+        states, votes = self.leaders(states, votes, count)
+        scores = self.scores(states)
+        shortfalls = np.r_[found.shortfalls, scores[0] - scores[1:]]
+        lineage = _Lineage(take(states, 0))
+        met = yield from self._improve(self.whole, [lineage], self.final, rng, False)
+        votes = np.r_[votes, *(np.zeros_like(m.n_iter) for m in met)]
+        states, votes = self.leaders(concatenate([states, *met]), votes, policy.MOST_FINALISTS)
+        is_close = self.is_within(states, MARGIN + policy.sample_noise(self.task.n_rows))
+        states, votes = take((states, votes), is_close)
+        return found._replace(states=states, votes=votes, shortfalls=shortfalls)
+
+    def _climb(self, stage: Stage, starts: Starts, stopping: Stopping) -> Work[EMState]:
+        starts = starts._replace(hyper=_for_stage(stage, starts.hyper))
+        tol = stopping.tol(self._weight(stage))
+        states = yield from climbs.climb(stage, starts, Limits(stopping.max_iter, tol))
+        return agreed(states, self.task.devices)
+
+    def _weight(self, stage: Stage) -> float:
+        return stage.rows.total_weight if stage is self.sample else self.task.total_weight
+
+    def _close(self, stage: Stage) -> float:
+        """A difference of scores that is not worth more work."""
+        if stage is not self.sample:
+            return 1.0
+        weight = self._weight(stage)
+        return max(same_score(weight), 0 if self.is_whole else policy.sample_noise(weight) / 10)
+
+    def _margin(self, stage: Stage) -> float:
+        is_rough = stage is self.sample and not self.is_whole
+        return MARGIN + is_rough * policy.sample_noise(self._weight(stage))
+
+    def _leading(self, lineages: list[_Lineage], close: float) -> list[_Lineage]:
+        """Those that go on. One that has joined another would only repeat its work."""
+        scores = np.array([self.scores(lineage.state) for lineage in lineages])
+        active = []
+        for position in np.flatnonzero(np.isfinite(scores)):
+            lineage, is_same = lineages[position], abs(scores - scores[position]) < close
+            lineage.has_ended |= is_same[:position].any()
+            is_confirmed = is_same.sum() > max(len(lineages) / 2, 1)
+            if not lineage.has_ended and lineage.n_stalled < (
+                1 if is_confirmed else self.wave.patience
+            ):
+                active.append(lineage)
+        return active
+
+
+def _evenly_weighted(problem: Problem) -> Problem:
+    """All rows may well support a component that a sample of them would leave empty."""
+    assert problem.prior is not None
+    initial = problem.prior.initial
+    raised = np.maximum(initial.concentration, policy.SAMPLE_CONCENTRATION * initial.alive)
+    return problem._replace(
+        prior=problem.prior._replace(initial=initial._replace(concentration=raised))
+    )
+
+
+def _for_stage(stage: Stage, hyper: Hyper | None) -> Hyper:
+    """With that stage's concentration, which the search does not learn."""
+    assert stage.problem.prior is not None and hyper is not None
+    own = stage.problem.prior.initial.concentration
+    return hyper._replace(concentration=repeat(own, len(hyper.dof)))

@@ -1,0 +1,123 @@
+"""Is the default answer right? Beside scikit-learn and mclust, on rows that no fit has seen."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+import jaxgmm as gm
+from benchmarks import peers, tools
+from benchmarks.tools import Settings, found, heading, row
+
+TYPES = ("full", "tied", "diag", "spherical")
+TIES = np.array([0.03, 0.02])
+"""Smaller differences in ARI, and in log density a row, are ties."""
+
+# The file, its label if it has one, its columns of numbers, and K.
+REAL = [
+    ("iris.csv", "Species", slice(0, 4), 3),
+    ("penguins.csv", "species", slice(2, 6), 3),
+    ("faithful.csv", None, slice(None), 2),
+    ("galaxies.csv", None, slice(None), 3),
+    ("airquality.csv", None, slice(0, 4), 2),
+    ("wine27.csv", "Type", slice(1, None), 3),
+    ("olive.csv", "region", slice(2, None), 9),
+    ("ais.csv", "sex", slice(2, None), 2),
+    ("enzyme.csv", None, slice(None), 3),
+    ("pisa_usa15.csv", None, slice(None), 4),
+    ("gvhd_pos.csv", None, slice(None), 5),
+]
+
+
+class Split(NamedTuple):
+    train: np.ndarray
+    test: np.ndarray
+    labels: np.ndarray | None
+    """Of the held-out rows."""
+
+
+class Case(NamedTuple):
+    name: str
+    n_components: int
+    splits: list[Split]
+
+
+def real_cases(settings: Settings) -> Iterator[Case]:
+    """Five-fold cross-validation on each table's complete rows."""
+    import pandas as pd
+
+    for file, label, columns, n_components in REAL[: 1 if settings.tiny else None]:
+        if (path := tools.public_path(file)) is None:
+            continue
+        frame = pd.read_csv(path)
+        x = frame.iloc[:, columns].dropna()
+        labels = label and pd.factorize(frame[label][x.index])[0]
+        x = x.to_numpy(float)
+        folds = np.random.default_rng(settings.seed).permutation(len(x)) % 5
+        splits = [
+            Split(x[folds != f], x[folds == f], labels[folds == f] if label else None)
+            for f in range(5)
+        ]
+        yield Case(file.removesuffix(".csv"), n_components, splits)
+
+
+def simulated_cases(settings: Settings) -> Iterator[Case]:
+    """Five tables of each size, from random mixtures whose clusters overlap a little."""
+    sizes = itertools.product((40, 150, 600, 3000), [(1, 2), (2, 3), (2, 5), (5, 4), (12, 3)])
+    for n_rows, (n_columns, n_components) in itertools.islice(sizes, 1 if settings.tiny else None):
+        shape, splits = (n_rows + 2000, n_columns, n_components), []
+        for number in range(5):
+            seed = [settings.seed, *shape, number]
+            x, labels = tools.labelled_clusters(shape, seed, spread=4 / n_columns**0.5)
+            splits.append(Split(x[:n_rows], x[n_rows:], labels[n_rows:]))
+        yield Case(f"N={n_rows} D={n_columns} K={n_components}", n_components, splits)
+
+
+def scores(case: Case, covariance_type: str, method: str) -> np.ndarray:
+    """Mean ARI and held-out log density. Minus infinity where a peer returns no fit."""
+    from sklearn.metrics import adjusted_rand_score
+
+    k, options = case.n_components, {"covariance_type": covariance_type}
+    if method == "mclust":
+        answers = peers.mclust([split[:2] for split in case.splits], k, covariance_type)
+    elif method == "sklearn":
+        fits = [(peers.scikit_learn(train, k, **options), test) for train, test, _ in case.splits]
+        answers = [(fit.score(test), fit.predict(test)) for fit, test in fits]
+    else:
+        with warnings.catch_warnings(action="ignore", category=gm.ConvergenceWarning):
+            fits = [(getattr(gm, method)(s.train, k, **options), s.test) for s in case.splits]
+        answers = [(fit.log_density(test).mean(), fit.predict(test)) for fit, test in fits]
+    if any(answer is None for answer in answers):
+        return np.array([np.nan if case.splits[0].labels is None else -np.inf, -np.inf])
+    each = [
+        (np.nan if split.labels is None else adjusted_rand_score(split.labels, predicted), density)
+        for split, (density, predicted) in zip(case.splits, answers, strict=True)
+    ]
+    return np.mean(each, 0)
+
+
+def quality(settings: Settings) -> None:
+    if not found("sklearn") or not found("pandas"):
+        return
+    rivals = ["sklearn"] + ["mclust"] * found("mclust")
+    methods = ["fit", "sample", *rivals]
+    cases = [*real_cases(settings), *simulated_cases(settings)]
+    columns = [f"{method}: {measure}" for measure in ("ARI", "density") for method in methods]
+    heading("Default calls on held-out rows: ARI, and log density a row", "table", "type", *columns)
+    results = []
+    for covariance_type, case in itertools.product(TYPES[: 1 if settings.tiny else None], cases):
+        results.append([scores(case, covariance_type, method) for method in methods])
+        row(
+            case.name,
+            covariance_type,
+            *(f"{value:.3f}" for value in np.transpose(results[-1]).flat),
+        )
+    heading("Cases won, tied and lost", "call", "peer", "by ARI", "by density", "tied or won")
+    by_method = dict(zip(methods, np.swapaxes(results, 0, 1), strict=True))
+    for ours, peer in itertools.product(methods[:2], rivals):
+        leads = (by_method[ours] - by_method[peer]) / TIES
+        counts = np.transpose([(leads > 1).sum(0), (abs(leads) <= 1).sum(0), (leads < -1).sum(0)])
+        share = f"{1 - counts[:, 2].sum() / counts.sum():.0%}"
+        row(ours, peer, *(", ".join(map(str, each)) for each in counts), share)
