@@ -27,7 +27,7 @@ def _draw_prior(rng, prior, covariance_type):
     scale = gamma.isf(rng.random((N_COPIES, len(prior.scale_rate))) * gamma.sf(floor))
     shape = (N_COPIES, *prior.initial.mean_precision.shape)
     mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, shape)
-    factors = None if prior.initial.factors is None else rng.exponential(size=size)
+    factors = None if prior.initial.factors is None else rng.gamma(2, 1 / 2, size)
     groups = (N_COPIES, 1 if covariance_type == "tied" else N_COMPONENTS)
     scales = scale[:, None] * (1 if factors is None else factors[..., None])
     if is_dense:

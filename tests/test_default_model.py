@@ -82,7 +82,7 @@ def integrate_the_default_model(x, k, step):
     rng, size, rounding = np.random.default_rng(0), 400_000, step**2 / 12
     dof = 2 + stats.loguniform(1, 40).rvs((size, 1), rng)
     typical = x.var() / k**2 + rounding
-    scales = dof * rng.gamma(0.5, 2 * typical, (size, 1)) * rng.exponential(size=(size, k))
+    scales = dof * rng.gamma(0.5, 2 * typical, (size, 1)) * rng.gamma(2, 1 / 2, (size, k))
     precisions = rng.gamma(0.5, 1, (size, k))
     labellings, logs = np.array(list(itertools.product(range(k), repeat=len(x)))), []
     for labels in labellings:

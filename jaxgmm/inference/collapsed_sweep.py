@@ -1,5 +1,6 @@
 """The row-by-row scan of collapsed Gibbs. Every array ends in an axis L of chains."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.model.allocation import draw_labels, normalise
+from jaxgmm.model.precision import TOLERANCE
 from jaxgmm.model.student import Blocks
 from jaxgmm.numerics import linalg
 from jaxgmm.numerics.arrays import stored
@@ -82,10 +84,10 @@ def scan_rows(
 
         leaving = -row[0] * (old == components)
         clusters = _tally(clusters, leaving, offsets)
-        clusters, first = _add_rounding(clusters, leaving, constants)
+        clusters, first = _add_rounding(clusters, leaving, constants, dtype)
         view = _view(blocks, clusters, constants, offsets)
         clusters, stretch = _rescale(clusters, leaving, view, dtype)
-        further, last = _add_rounding(clusters, leaving, constants)
+        further, last = _add_rounding(clusters, leaving, constants, dtype)
         clusters = clusters._replace(log_growth=further.log_growth)
         unsafe = first | last | _cancels(stretch)
 
@@ -105,7 +107,7 @@ def scan_rows(
 
         joining = row[0] * (new == components)
         clusters, _ = _rescale(_tally(clusters, joining, offsets), joining, view, dtype)
-        clusters, _ = _add_rounding(clusters, joining, constants)
+        clusters, _ = _add_rounding(clusters, joining, constants, dtype)
         # Chains that were safe redo this row with the same uniform, and so to the same end.
         stop, new = unsafe.any(), jnp.where(unsafe, UNASSIGNED, new)
         return i + ~stop, stop, lax.dynamic_update_index_in_dim(written, new, i, 0), clusters, total
@@ -153,7 +155,7 @@ def _rescale(
 
 
 def _add_rounding(
-    clusters: Clusters, change: Float[Array, "K L"], constants: Constants
+    clusters: Clusters, change: Float[Array, "K L"], constants: Constants, dtype: np.dtype
 ) -> tuple[Clusters, Bool[Array, " L"]]:
     """Add or remove one row's rounding variance, column by column; also whether that cancelled."""
     if constants.rounding is None or clusters.log_growth is None:
@@ -169,9 +171,18 @@ def _add_rounding(
         inverse -= scaled[:, :, None] * column[:, None]
         return stored(inverse), linalg.with_entry(growths, j, -2, growth)
 
-    own = small_sum(is_own * clusters.inverse_scale, -2)
-    inverse, growths = linalg.for_each_row(own.shape[1], add_column, (own, 0 * own[:, 0]))
-    log_ratio = small_sum(small_sum(_log1p(growths), 0), 0)
+    own = stored(small_sum(is_own * clusters.inverse_scale, -2))
+    width = own.shape[1]
+    rough = own, added * own.reshape(len(own), width * width, -1)[:, :: width + 1]
+    exact = partial(linalg.for_each_row, width, add_column, rough)
+    if width <= 2:
+        inverse, growths = exact()
+    else:  # unrounded values move a scale so little that the first order is exact enough
+        sizes = constants.dof + small_sum(is_own * _pool(clusters, clusters.counts), 0)
+        is_slight = (sizes * abs(rough[1]).sum((0, 1))).max() < TOLERANCE / 10
+        inverse, growths = lax.cond(is_slight, lambda: rough, exact)
+    growths = stored(growths)
+    log_ratio = stored(small_sum(small_sum(_log1p(growths.astype(dtype)), 0), 0))
     clusters = clusters._replace(
         inverse_scale=jnp.where(is_own > 0, inverse[..., None, :], clusters.inverse_scale),
         log_determinant=clusters.log_determinant + is_own * log_ratio,

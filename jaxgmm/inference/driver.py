@@ -24,7 +24,7 @@ from jaxgmm.numerics.programs import Program, in_threads
 from jaxgmm.shapes import Array, Int, NDArray, PyTree
 
 _ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
-_CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**20, 2**28
+_CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**22, 2**28
 
 
 class Checkpoint(NamedTuple):

@@ -17,6 +17,7 @@ from jaxgmm.model import products
 from jaxgmm.model.products import Products
 from jaxgmm.numerics import linalg
 from jaxgmm.numerics.arrays import namespace
+from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Float, NDArray
 
 _NARROW = 8
@@ -146,7 +147,7 @@ class Structure(ABC):
 
     def log_determinant(self, whitener: Array, n_columns: int) -> Float[Array, "..."]:
         """Log determinant of each D x D whitener."""
-        return linalg.small_sum(jnp.log(self.diagonal(whitener))) * self.multiplicity(n_columns)
+        return linalg.small_sum(log(self.diagonal(whitener))) * self.multiplicity(n_columns)
 
 
 class Full(Structure):

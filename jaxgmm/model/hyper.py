@@ -14,6 +14,7 @@ from jaxgmm.model.prior import FACTOR_SHAPE, HYPER_SHAPE, Hyper, StandardPrior
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Bool, Float
 
 
@@ -52,7 +53,7 @@ class Components(NamedTuple):
             groups,
             jnp.where(used, distances + prior.mean.shape[1] * mean_variance, 0),
             jnp.where(groups[:, None], structure.precision_diagonal(whitener), 0),
-            jnp.where(groups, 2 * small_sum(jnp.log(structure.diagonal(whitener))), 0),
+            jnp.where(groups, stored(2 * small_sum(log(structure.diagonal(whitener)))), 0),
         )
 
 
@@ -149,9 +150,9 @@ def draw_dof(
     uniforms = stored(random.uniform(key, (2,), random.Stream.DOF))
     # Steps of all sizes, as the right one shrinks with the number of columns.
     spare = spare_dof(structure, prior, hyper) * jnp.exp(3 * (2 * uniforms[0] - 1) ** 3)
-    dofs = jnp.stack([hyper.dof, structure.width(n_columns) + 1 + spare])
+    dofs = stored(jnp.stack([hyper.dof, structure.width(n_columns) + 1 + spare]))
     logs = components.groups.sum() * log_peak(structure, dofs, n_columns)
-    logs -= dofs / 2 * dispersion(structure, hyper, components)
+    logs -= dofs / 2 * stored(dispersion(structure, hyper, components))
     is_inside = (spare >= 1) & (spare <= prior.most_spare_dof)
     accepted = is_inside & (jnp.log(uniforms[1]) < logs[1] - logs[0])
     return with_dof(hyper, stored(jnp.where(accepted, dofs[1], dofs[0])))
@@ -176,7 +177,7 @@ def dispersion(structure: Structure, hyper: Hyper, components: Components) -> Fl
     variances = structure.diagonal(hyper.scale) / hyper.dof
     factors = 1.0 if hyper.factors is None else hyper.factors
     losses = factors * small_sum(components.precisions * variances) - components.log_determinants
-    losses -= small_sum(jnp.log(variances)) + len(variances) * (1 + jnp.log(factors))
+    losses -= small_sum(jnp.log(variances)) + len(variances) * (1 + stored(log(factors)))
     return small_sum(jnp.where(components.groups, losses, 0))
 
 

@@ -5,11 +5,13 @@ raises the value's square by H. No component can then gain by shrinking onto rep
 the prior stays conjugate. A missing cell has no interval.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.model.allocation import Scored, Scores, normalise
 from jaxgmm.model.covariance import Structure
 from jaxgmm.model.data import Block
 from jaxgmm.model.parameters import Parameters
@@ -19,13 +21,20 @@ from jaxgmm.model.problem import Problem
 from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.shapes import Array, Float
 
+_LARGEST_REFUND = 80
+"""Float32's limit. A component that holds rows has a penalty of about a half for each column at
+most, and one far beyond that is too narrow to hold any."""
+
 
 class Intervals(NamedTuple):
     """The rounding, as one mixture sees it."""
 
     rounding: Rounding
     half_precisions: Float[Array, "K D"]
-    usual_penalty: Float[Array, "K 1"]
+    penalty: Float[Array, " K"]
+    """For a row whose cells all have their column's usual variance."""
+    refunds: Float[Array, "K 1"]
+    """The factors that give that penalty back."""
 
     @classmethod
     def of(
@@ -35,18 +44,29 @@ class Intervals(NamedTuple):
             return None
         halves = structure.precision_diagonal(parameters.whitener) / 2
         halves = jnp.broadcast_to(halves, parameters.means.shape)
-        usual = small_sum(halves * rounding.variance)[:, None]
-        return cls(rounding, *(a.astype(arithmetic.available_dtype) for a in (halves, usual)))
+        penalty = small_sum(halves * rounding.variance)
+        refunds = jnp.exp(jnp.minimum(penalty, _LARGEST_REFUND).astype(arithmetic.odds_dtype))
+        return cls(rounding, halves.astype(arithmetic.available_dtype), penalty, refunds[:, None])
 
     def vary(self, block: Block) -> bool:
         """Whether some cells' variances differ from their column's usual one."""
         _, relative, atoms, _ = self.rounding
         return any(part is not None for part in (block.gaps, relative, atoms))
 
-    def penalty(self, block: Block) -> Float[Array, "K B"]:
-        if not self.vary(block):
-            return self.usual_penalty
-        return self.usual_penalty + small_matmul(self.half_precisions, self._unusual(block))
+    def unusual_penalty(self, block: Block) -> Float[Array, "K B"] | None:
+        return (
+            small_matmul(self.half_precisions, self._unusual(block)) if self.vary(block) else None
+        )
+
+    def plain_scores(self, scored: Scored) -> Scores:
+        """Without the penalty. Narrow rows reuse the exponentials, which are most of their cost."""
+        odds, _, peak = scored.scores
+        if self.vary(scored.block) or self.half_precisions.shape[1] > _LARGEST_REFUND / 4:
+            return normalise(
+                scored.log_joint + self.penalty.astype(peak.dtype)[:, None], odds.dtype
+            )
+        odds = odds * self.refunds
+        return Scores(odds, reduce(jnp.add, odds), peak)
 
     def unusual_sums(
         self, block: Block, shares: Float[Array, "K B"], counts: Float[Array, " K"]

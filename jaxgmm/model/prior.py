@@ -14,7 +14,7 @@ from jaxgmm.numerics.arrays import namespace, take
 from jaxgmm.shapes import Array, Bool, Float, Int
 
 HYPER_SHAPE = 0.5
-FACTOR_SHAPE = 1.0
+FACTOR_SHAPE = 2.0
 """Of the Gamma prior, with mean 1, on each component's own factor."""
 NO_CONCENTRATION = 1e-300
 """Keeps a component from ever gaining a row."""

@@ -92,12 +92,16 @@ def pass_over_rows(
     problem: Problem,
     allocation: Allocation,
 ) -> Totals:
-    data, scorer = problem.data, make_scorer(structure, arithmetic, parameters)
-    intervals = Intervals.of(structure, arithmetic, parameters, problem)
+    data = problem.data
+    scorer, intervals = _prepare(structure, arithmetic, parameters, problem)
 
     def visit(totals: tuple, block: Block) -> tuple[tuple, None]:
         scored = score(
-            structure, scorer, block, arithmetic.odds_dtype, intervals and intervals.penalty(block)
+            structure,
+            scorer,
+            block,
+            arithmetic.odds_dtype,
+            intervals and intervals.unusual_penalty(block),
         )
         rows = scored.block.rows
         shares = allocation.shares(scored).astype(rows.dtype)
@@ -107,7 +111,7 @@ def pass_over_rows(
         if block.gaps is not None:
             sums = allocation.complete(structure, scored, shares, sums)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
-        plain = normalise(scored.log_joint, arithmetic.odds_dtype) if intervals else scored.scores
+        plain = intervals.plain_scores(scored) if intervals else scored.scores
         logs = (matmul(scores.log_density, weights) for scores in (plain, scored.scores))
         unusual = intervals and intervals.unusual_sums(block, shares, sums[:, 0])
         return jax.tree.map(jnp.add, totals, (sums, *logs, unusual)), None
@@ -132,14 +136,22 @@ def pass_over_rows(
 def draw_all_labels(
     structure: Structure, parameters: Parameters, problem: Problem, key: random.Key
 ) -> Int[Array, " rows"]:
-    scorer = make_scorer(structure, CENTRED, parameters)
-    intervals = Intervals.of(structure, CENTRED, parameters, problem)
+    scorer, intervals = _prepare(structure, CENTRED, parameters, problem)
 
     def visit(block: Block) -> Array:
-        penalty = intervals and intervals.penalty(block)
+        penalty = intervals and intervals.unusual_penalty(block)
         return Drawn(key).labels(score(structure, scorer, block, None, penalty))
 
     return lax.map(visit, problem.data.blocks).ravel().round().astype(jnp.int32)
+
+
+def _prepare(
+    structure: Structure, arithmetic: Arithmetic, parameters: Parameters, problem: Problem
+) -> tuple[Scorer, Intervals | None]:
+    """The intervals' usual penalty goes into the weights, where it costs a row nothing."""
+    if intervals := Intervals.of(structure, arithmetic, parameters, problem):
+        parameters = parameters._replace(log_weights=parameters.log_weights - intervals.penalty)
+    return make_scorer(structure, arithmetic, parameters), intervals
 
 
 def _contract(

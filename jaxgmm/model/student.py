@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import betaln, gammaln
+from jax.scipy.special import betaln
 
 from jaxgmm.model import rows
 from jaxgmm.model.allocation import Scores, normalise
@@ -18,7 +18,8 @@ from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_sum
-from jaxgmm.shapes import Array, Float, Int
+from jaxgmm.numerics.special import log, log_gamma, log_of_split, split
+from jaxgmm.shapes import Array, Float
 
 _COLUMNS_AT_ONCE = 16
 
@@ -44,7 +45,7 @@ class Blocks(NamedTuple):
         upper = (dof + self.copies) / 2
         # The difference cancels in float32; in float64 it beats betaln, which is good to 1e-6.
         if upper.dtype == jnp.float64:
-            ratio = gammaln(upper) - gammaln(upper - half)
+            ratio = log_gamma(upper) - log_gamma(upper - half)
         else:
             ratio = math.lgamma(half) - betaln(upper - half, half)
         return self.n_blocks * (ratio - half * math.log(math.pi))
@@ -60,7 +61,7 @@ class Students(NamedTuple):
 def predictive(structure: Structure, conditional: Conditional, fixed: Parameters) -> Students:
     log_weights = fixed.log_weights
     if log_weights is None:
-        log_weights = jnp.log(conditional.concentration / conditional.concentration.sum())
+        log_weights = log(conditional.concentration / conditional.concentration.sum())
     parameters = Parameters(log_weights, conditional.mean, structure.whitener(conditional.scale))
     return Students(parameters, conditional.mean_variance, conditional.dof)
 
@@ -115,9 +116,9 @@ def _by_distances(structure: Structure, scorer: Scorer, block: Block) -> Float[A
         volume = jnp.log(sds).sum(0)
         halves += (volume + gaps.count * math.log(2 * math.pi) / 2)[:, None]
         peaks += volume + gaps.count * jnp.log(math.pi * widening) / 2
-        ends = gammaln((dof + jnp.stack([size - gaps.count, size])[:, None]) / 2)
+        ends = log_gamma((dof + jnp.stack([size - gaps.count, size])[:, None]) / 2)
         peaks, size = peaks + ends[0] - ends[1], size - gaps.count
-    logs = _log(*_split(1 + jnp.maximum(halves, 0) * (2 / widening)[:, None]))
+    logs = log_of_split(*split(1 + jnp.maximum(halves, 0) * (2 / widening)[:, None]))
     return peaks[:, None] - (dof + size)[:, None] / 2 * logs
 
 
@@ -143,9 +144,9 @@ def _by_columns(structure: Structure, scorer: Scorer, block: Block) -> Float[Arr
         ]
         fraction, exponent = 1.0, 0
         for first in range(0, size, 4):  # four overflow only past 1e38 sd, and count as that far
-            fraction, more = _split(fraction * math.prod(terms[first : first + 4]))
+            fraction, more = split(fraction * math.prod(terms[first : first + 4]))
             exponent += more
-        return total + _log(fraction, exponent), None
+        return total + log_of_split(fraction, exponent), None
 
     steps = tuple(
         jnp.pad(a, ((0, n_steps * size - n_columns), (0, 0))).reshape(n_steps, size, -1)
@@ -153,19 +154,3 @@ def _by_columns(structure: Structure, scorer: Scorer, block: Block) -> Float[Arr
     )
     logs, _ = lax.scan(add_columns, jnp.zeros((len(means), x.shape[1])), steps, unroll=n_steps == 1)
     return peaks[:, None] - (students.dof + 1)[:, None] / 2 * logs
-
-
-def _split(x: Float[Array, "..."]) -> tuple[Float[Array, "..."], Int[Array, "..."]]:
-    """Positive float64 values as fractions within a factor of root 2 of 1, times powers of 2."""
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    exponent = (bits - np.sqrt(0.5).view(np.int64)) >> 52
-    return lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64), exponent
-
-
-def _log(fraction: Float[Array, "..."], exponent: Int[Array, "..."]) -> Float[Array, "..."]:
-    """The logarithm of a `_split` value, to 12 digits. XLA's own is not vectorised in float64."""
-    ratio = (fraction - 1) / (fraction + 1)
-    series = 2 / 13
-    for power in range(11, 0, -2):
-        series = series * ratio**2 + 2 / power
-    return ratio * series + exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2)

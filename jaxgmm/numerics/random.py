@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.lanes import lanewise
+from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Float, Int
 
 Key = Int[Array, "2"]
@@ -129,7 +131,7 @@ def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, A
     normals, uniforms = _accept(*words, lax.iota(jnp.uint32, len(lanes)), lanes)
     roots = 1 + (normals[:size] * lax.rsqrt(9 * lanes[:size])).astype(shapes.dtype)
     boost = jnp.where(boosted, jnp.log(uniforms[:size]) / shapes, 0)
-    return jnp.log(centres * roots**3) + boost, normals[size:], uniforms[size:]
+    return stored(log(centres * roots**3) + boost), normals[size:], uniforms[size:]
 
 
 @lanewise

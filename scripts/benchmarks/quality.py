@@ -80,6 +80,8 @@ def scores(case: Case, covariance_type: str, method: str) -> np.ndarray:
     from sklearn.metrics import adjusted_rand_score
 
     k, options = case.n_components, {"covariance_type": covariance_type}
+    if method == "sample" and covariance_type != "full":  # which keeps the section short
+        return np.full(2, np.nan)
     if method == "mclust":
         answers = peers.mclust([split[:2] for split in case.splits], k, covariance_type)
     elif method == "sklearn":
