@@ -19,12 +19,10 @@ from jaxgmm.numerics.arrays import concatenate, take
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.climbs import Limits, Polished, Starts, scores_of
 from jaxgmm.search.finder import Found, Search
-from jaxgmm.search.moves import has_twins, is_empty
+from jaxgmm.search.moves import is_empty
 from jaxgmm.search.policy import Policy
+from jaxgmm.search.soundness import is_regular
 from jaxgmm.shapes import Bool, Float, NDArray
-
-_OF_REGULARISED, _OF_FIRST = 1 / 20, 1 / 2
-"""A variance has collapsed if, in some direction, it is under both of these shares."""
 
 
 class Optimum(NamedTuple):
@@ -85,49 +83,52 @@ class Fitting:
         return (yield from self._finish(search, (yield from search.run(start))))
 
     def _finish(self, search: Search, found: Found) -> Work[Fitted]:
+        task = self.task
         width = search.wave.n_optima if search.is_whole else policy.N_SURVIVORS
         states, votes = take((found.states, found.votes), slice(width))
-        n_optima, starts = len(votes), self._estimates(states)
+        starts, plain = self._estimates(states), take(found.seeds, slice(0))
         if self.tol == 0 and self.plan.n_init:  # a set number of steps from each of so many starts
             width = self.plan.n_init
             starts = take(concatenate([starts, self._estimates(found.seed_ends)]), slice(width))
-            n_optima = min(n_optima, width)
-        n_searched = len(starts.parameters.means)
-        if self.tol > 0 and self.task.problem.prior is None and not self.needs_bound:
-            width += search.wave.n_plain
-            plain = Starts(take(found.seeds, slice(search.wave.n_plain)), None)
-            starts = concatenate([starts, plain])
-        stage = replace(self.task.stage(width, self._ladder(width)), layouts=search.whole.layouts)
-        # A searched start can already pass for converged, though it is no result of EM.
-        polished = yield from self._polish(stage, starts, 8 if search.is_whole else 1)
-        is_sound = self._is_sound(polished)
-        ends, votes = (
-            polished.states,
-            np.r_[votes[:n_optima], np.zeros(len(is_sound) - n_optima, int)],
-        )
-        # Runs to one optimum are judged once, by the one from the best basin.
-        scores, ranks = np.where(is_sound, ends.objective, -np.inf), -np.arange(len(votes))
-        runs, votes = climbs.distinct(
-            ends.parameters, ends.counts, scores, votes, len(votes), ranks
-        )
-        hyper = take(states.hyper, 0)
-        sound = {
-            run: count
-            for run, count in zip(runs, votes, strict=True)
-            if self._is_regular(
-                take(polished, run),
-                starts.parameters.whitener[run] if run < n_searched else None,
-                hyper,
+        elif self.tol > 0 and task.problem.prior is None and not self.needs_bound:
+            width, plain = (
+                width + search.wave.n_plain,
+                take(found.seeds, slice(search.wave.n_plain)),
             )
-        }
-        rivals = [run for run in sound if run < n_optima] if 0 in sound else []
-        best, bound = yield from self._judge(search, states, ends, rivals)
-        listed = sorted(sound, key=lambda run: (run != best, -scores[run]))
+        references = [*starts.parameters.whitener, *[None] * len(plain.means)]
+        starts = starts._replace(parameters=concatenate([starts.parameters, plain]))
+        stage = replace(task.stage(width, self._ladder(width)), layouts=search.whole.layouts)
+        # A searched start can already pass for converged, though it is no result of EM.
+        polished = yield from self._polish(
+            stage, starts, policy.LEAST_STEPS if search.is_whole else 1
+        )
+        sound = self._sound_optima(polished, votes, references, take(states.hyper, 0))
+        rivals = [run for run in sound if run < len(votes)] if 0 in sound else []
+        best, bound = yield from self._judge(search, states, polished.states, rivals)
+        listed = sorted(sound, key=lambda run: (run != best, -polished.states.objective[run]))
         optima = self._listed(polished, [sound[run] for run in listed], listed)
         if best is None:
-            optima.insert(0, (yield from self._regularised(search, stage, states, found.votes[0])))
-        error = float(np.quantile(found.shortfalls, 0.5, method="higher"))
-        return Fitted(optima, error, bound)
+            optima.insert(0, (yield from self._regularised(search, stage, states, votes[0])))
+        return Fitted(optima, float(np.quantile(found.shortfalls, 0.5, method="higher")), bound)
+
+    def _sound_optima(
+        self, polished: Polished, votes: NDArray, references: list[NDArray | None], hyper: Hyper
+    ) -> dict[int, int]:
+        """Votes, by run. Runs to one optimum are judged once, by the one from the best basin."""
+        ends, count, problem = polished.states, len(references), self.task.problem
+        scores = np.where(self._is_sound(polished), ends.objective, -np.inf)
+        votes = np.r_[votes, np.zeros(count, int)][:count]
+        runs, votes = climbs.distinct(
+            ends.parameters, ends.counts, scores, votes, count, -np.arange(count)
+        )
+        return {
+            run: total
+            for run, total in zip(runs, votes, strict=True)
+            if problem.prior is not None
+            or is_regular(
+                self.task.kernel.structure, problem, take(polished, run), references[run], hyper
+            )
+        }
 
     def _judge(
         self, search: Search, states: EMState, polished: EMState, rivals: list[int]
@@ -136,7 +137,8 @@ class Fitting:
         ends = Starts(take(polished.parameters, rivals), take(states.hyper, rivals))
         best = 0 if rivals else None
         if search.is_whole:
-            if rivals and self.task.problem.prior is None and self.tol > 0:
+            problem = self.task.problem
+            if rivals and self.tol > 0 and problem.prior is None and problem.ridge is None:
                 there = yield from search.on_all_rows(take(ends, [0]), 1)
                 best = 0 if there.objective[0] > states.objective[0] - policy.SAME_BASIN else None
             return best, states.objective[0]
@@ -156,7 +158,7 @@ class Fitting:
         scored = yield from climbs.polish(stage, self._estimates(settled), Limits(0, 0), False)
         (optimum,) = self._listed(scored, [votes], [0])
         return optimum._replace(
-            is_empty=settled.counts[0] < 0.5, converged=self.tol > 0, regularised=True
+            is_empty=is_empty(settled)[0], converged=self.tol > 0, regularised=True
         )
 
     def _with_unit_weights(self, start: Parameters | None) -> Work[Fitted]:
@@ -175,7 +177,12 @@ class Fitting:
 
     def _estimates(self, states: EMState) -> Starts:
         problem = self.task.problem
-        parameters = estimate(self.task.kernel.structure, states, problem.fixed)
+        parameters = estimate(structure := self.task.kernel.structure, states, problem.fixed)
+        if problem.ridge is not None and problem.fixed.whitener is None:
+            wider = structure.covariance(parameters.whitener) + structure.from_diagonal(
+                problem.ridge
+            )
+            parameters = parameters._replace(whitener=structure.whitener(wider))
         return Starts(parameters, problem.prior and states.hyper)
 
     def _polish(self, stage: Stage, starts: Starts, min_iter: int = 0) -> Work[Polished]:
@@ -200,36 +207,12 @@ class Fitting:
             is_sound &= ~is_empty(states).any(1)
         return is_sound
 
-    def _is_regular(self, run: Polished, regularised: NDArray | None, hyper: Hyper) -> bool:
-        """The further tests of a searched optimum. A run without a `regularised` whitener of its
-        own is held against its covariances shrunk towards the prior."""
-        task, (states, _, first) = self.task, run
-        structure, problem, parameters = task.kernel.structure, task.problem, states.parameters
-        if problem.prior is not None:
-            return True
-        if self.tol > 0 and problem.kinds is None and has_twins(structure, parameters):
-            return False  # EM stalls between two equal components
-        if problem.fixed.whitener is not None:
-            return True
-        sharing = structure.pool_components(np.where(parameters.alive, states.counts, np.inf))
-        if problem.ridge is None and sharing.min() <= structure.width(task.n_columns) + 0.5:
-            return False
-        if regularised is None:
-            sizes = structure.pool_counts(states.counts, task.n_columns)
-            scales = hyper.scale + structure.expand(sizes) * structure.covariance(
-                parameters.whitener
-            )
-            regularised = structure.whitener(scales / structure.expand(hyper.dof + sizes))
-        is_kept = structure.least_ratio(parameters.whitener, regularised) > _OF_REGULARISED
-        is_kept |= structure.least_ratio(parameters.whitener, first.whitener) > _OF_FIRST
-        return bool(is_kept.all())
-
     def _listed(self, polished: Polished, votes: list[int], runs: list[int]) -> list[Optimum]:
         states = polished.states
         return [
             Optimum(
                 take(states.parameters, run),
-                states.counts[run] < 0.5,
+                is_empty(states)[run],
                 float(states.log_likelihood[run]),
                 polished.histories[run, : states.n_iter[run] + 1].copy(),
                 states.status[run] == Status.CONVERGED,

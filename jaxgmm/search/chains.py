@@ -11,11 +11,8 @@ from jaxgmm.model.problem import Modes
 from jaxgmm.numerics.arrays import take
 from jaxgmm.search.climbs import Starts
 from jaxgmm.search.finder import Search
-from jaxgmm.search.policy import MARGIN, MOST_OPTIMA
+from jaxgmm.search.policy import CHAIN_TEMPERATURE, MARGIN, MOST_OPTIMA
 from jaxgmm.shapes import Float, Int, NDArray
-
-_TEMPERATURE = 3
-"""Chains are shared out more evenly than the mass, so that the diagnosis sees rival modes."""
 
 
 class Ancestry(NamedTuple):
@@ -36,7 +33,7 @@ def start_chains(
     if len(states.n_iter) > 1 or search.is_whole:  # a sample's only optimum is start enough
         states = yield from search.settle(states)
     scores = search.scores(states)
-    shares = np.exp((scores - scores[0]) / _TEMPERATURE).cumsum()
+    shares = np.exp((scores - scores[0]) / CHAIN_TEMPERATURE).cumsum()
     chosen = take(states, np.searchsorted(shares, np.arange(n_chains) / n_chains * shares[-1]))
     parameters = chosen.parameters._replace(log_weights=mixture_weights(chosen))
     starts = Starts(parameters.with_fixed_in_each(search.problem.fixed), chosen.hyper)

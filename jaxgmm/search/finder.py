@@ -1,7 +1,7 @@
 """Find the optima that hold the most posterior mass, at a cost that hardly grows with N."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,10 @@ from jaxgmm.numerics.arrays import concatenate, repeat, stack, take
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.atoms import with_wide_atoms
 from jaxgmm.search.climbs import Limits, Starts, scores_of
+from jaxgmm.search.lineages import Lineage, going_on
 from jaxgmm.search.moves import Moves, Sites, is_empty
 from jaxgmm.search.policy import LONG, MARGIN, SHORT, Policy, Stopping, same_score
 from jaxgmm.shapes import Bool, Float, Int, NDArray
-
-_SPARSE_CONCENTRATION = 0.5
 
 
 class Found(NamedTuple):
@@ -39,15 +38,6 @@ class Found(NamedTuple):
     """Where each seed's own climb ended."""
     shortfalls: Float[NDArray, " lineages"]
     """How far below the best bound each independent search ended, in terms of all rows."""
-
-
-@dataclass
-class _Lineage:
-    state: EMState
-    n_stalled: int = 0
-    has_ended: bool = False
-    stride: int = 1
-    """Moves made at once. With many components several usually succeed, so it grows on success."""
 
 
 class Search:
@@ -83,7 +73,7 @@ class Search:
         if prior is None or problem.kinds is not None or problem.fixed.log_weights is not None:
             return False
         is_learned = prior.concentration_rate is not None
-        return is_learned or bool(prior.initial.concentration.max() < _SPARSE_CONCENTRATION)
+        return is_learned or bool(prior.initial.concentration.max() < policy.SPARSE_CONCENTRATION)
 
     def run(self, start: Parameters | None = None) -> Work[Found]:
         """From seeds; or from one start, in which only empty components are placed anew."""
@@ -93,11 +83,12 @@ class Search:
             starts = yield from self._seeds(key, start)
             guesses.append(starts.parameters)
             seeds.append((yield from self._climb(self.sample, starts, SHORT)))
-            shares = np.array_split(np.arange(len(starts.parameters.means)), self.wave.n_lineages)
-            best = [own[self.scores(seeds[-1])[own].argmax()] for own in shares if len(own)]
-            lineages = [_Lineage(take(seeds[-1], run)) for run in best]
+            scores = self.scores(seeds[-1])
+            shares = np.array_split(np.arange(len(scores)), min(self.wave.n_lineages, len(scores)))
+            best = [share[scores[share].argmax()] for share in shares]
+            lineages = [Lineage(take(seeds[-1], run), scores[run]) for run in best]
             met += yield from self._improve(self.sample, lineages, SHORT, rng, start is None)
-            ends = np.r_[ends, [self.scores(lineage.state) for lineage in lineages]]
+            ends = np.r_[ends, [lineage.score for lineage in lineages]]
             if not np.isfinite(ends.max()):
                 raise FloatingPointError(
                     "Every start ended in a covariance that is too nearly singular for float64. "
@@ -180,7 +171,7 @@ class Search:
     def _improve(
         self,
         stage: Stage,
-        lineages: list[_Lineage],
+        lineages: list[Lineage],
         stopping: Stopping,
         rng: np.random.Generator,
         may_rearrange: bool,
@@ -193,7 +184,7 @@ class Search:
         count = self.wave.n_proposals if stage is self.sample else policy.MOST_FINALISTS
         for _ in range(self.wave.n_rounds):
             active, batches = [], []
-            for lineage in self._leading(lineages, close):
+            for lineage in going_on(lineages, close, self.wave.patience):
                 state = lineage.state
                 moves = Moves(self.structure, state, sites, rng)
                 if proposals := moves.propose(
@@ -207,18 +198,12 @@ class Search:
             if not active:
                 break
             tried = yield from self._climb(stage, concatenate(batches), stopping)
-            scores = self.scores(tried).reshape(len(active), count)
-            for position, (lineage, own) in enumerate(zip(active, scores, strict=True)):
-                has_gained = own.max() > max(own[0], self.scores(lineage.state)) + close
-                lineage.n_stalled = 0 if has_gained else lineage.n_stalled + (lineage.stride == 1)
-                lineage.stride = (
-                    min(2 * lineage.stride, self.task.n_alive // 8) if has_gained else 1
-                )
-                lineage.stride = max(lineage.stride, 1)
-                if own.max() > self.scores(lineage.state):
-                    lineage.state = take(tried, position * count + own.argmax())
-            best = max(self.scores(lineage.state) for lineage in lineages)
-            met.append(take(tried, scores.ravel() > best - self._margin(stage)))
+            scores = self.scores(tried)
+            for position, lineage in enumerate(active):
+                own = slice(position * count, (position + 1) * count)
+                lineage.choose(take(tried, own), scores[own], close)
+            best = max(lineage.score for lineage in lineages)
+            met.append(take(tried, scores > best - self._margin(stage)))
         return met
 
     def _rank_on_all_rows(self, found: Found, rng: np.random.Generator) -> Work[Found]:
@@ -232,7 +217,7 @@ class Search:
         states, votes = self.leaders(states, votes, count)
         scores = self.scores(states)
         shortfalls = np.r_[found.shortfalls, scores[0] - scores[1:]]
-        lineage = _Lineage(take(states, 0))
+        lineage = Lineage(take(states, 0), scores[0])
         met = yield from self._improve(self.whole, [lineage], self.final, rng, False)
         votes = np.r_[votes, *(np.zeros_like(m.n_iter) for m in met)]
         states, votes = self.leaders(concatenate([states, *met]), votes, policy.MOST_FINALISTS)
@@ -259,20 +244,6 @@ class Search:
     def _margin(self, stage: Stage) -> float:
         is_rough = stage is self.sample and not self.is_whole
         return MARGIN + is_rough * policy.sample_noise(self._weight(stage))
-
-    def _leading(self, lineages: list[_Lineage], close: float) -> list[_Lineage]:
-        """Those that go on. One that has joined another would only repeat its work."""
-        scores = np.array([self.scores(lineage.state) for lineage in lineages])
-        active = []
-        for position in np.flatnonzero(np.isfinite(scores)):
-            lineage, is_same = lineages[position], abs(scores - scores[position]) < close
-            lineage.has_ended |= is_same[:position].any()
-            is_confirmed = is_same.sum() > max(len(lineages) / 2, 1)
-            if not lineage.has_ended and lineage.n_stalled < (
-                1 if is_confirmed else self.wave.patience
-            ):
-                active.append(lineage)
-        return active
 
 
 def _evenly_weighted(problem: Problem) -> Problem:

@@ -183,7 +183,7 @@ class Moves:
         joint = (
             self.parameters.log_weights
             - self._log_volumes
-            - _distances(self.structure, self.parameters, self.sites.means) / 2
+            - squared_distances(self.structure, self.parameters, self.sites.means) / 2
         )
         own = self.sites.log_weights - np.log(self.sites.variances).sum(1) / 2
         order = np.argsort(logsumexp(joint, 1) - own)
@@ -195,7 +195,7 @@ class Moves:
         log_weights = self.parameters.log_weights
         by_weight = self.occupied[np.argsort(-log_weights[self.occupied])]
         a, b = (by_weight[side] for side in np.triu_indices(len(by_weight), 1))
-        one_way = np.sqrt(_distances(self.structure, self.parameters, self.parameters.means))
+        one_way = np.sqrt(squared_distances(self.structure, self.parameters, self.parameters.means))
         distances = one_way[a, b] * one_way[b, a]
         total = np.logaddexp(log_weights[a], log_weights[b])
         share = np.exp(log_weights[a] - total)
@@ -207,20 +207,10 @@ class Moves:
         )
 
 
-def has_twins(structure: Structure, parameters: Parameters) -> bool:
-    """Whether two living components are all but the same."""
-    _, means, whitener = parameters
-    is_near = (_distances(structure, parameters, means) < 0.05**2) & parameters.alive
-    a, b = np.nonzero(np.triu(is_near & parameters.alive[:, None], 1))
-    pairs = whitener[a % len(whitener)], whitener[b % len(whitener)]
-    ratios = np.minimum(structure.least_ratio(*pairs), structure.least_ratio(*pairs[::-1]))
-    return bool((ratios > 0.95).any())
-
-
-def _distances(
+def squared_distances(
     structure: Structure, parameters: Parameters, points: Float[NDArray, "M D"]
 ) -> Float[NDArray, "M K"]:
-    """Squared, from each component."""
+    """From each component, in its own metric."""
     _, means, whitener = parameters
     pieces = np.array_split(points, len(points) * means.size // 2**20 + 1)
     return np.concatenate(

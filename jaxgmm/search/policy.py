@@ -22,6 +22,12 @@ SAMPLE_CONCENTRATION = 8
 """The least, on a sample of the rows, unless the prior is sparse."""
 SAME_BASIN = 5
 """EM has left a basin if the bound at its optimum lies this far below the basin's own."""
+LEAST_STEPS = 8
+"""Of EM from a searched start, on a table that is searched whole."""
+SPARSE_CONCENTRATION = 0.5
+"""Below this, a prior expects empty components, and the search also tries merges alone."""
+CHAIN_TEMPERATURE = 3
+"""Chains are shared out more evenly than the mass, so that the diagnosis sees rival modes."""
 N_SITES, N_NEIGHBOURS = 192, 16
 """Places at which a new, tight component is considered, and the rows that describe each."""
 
