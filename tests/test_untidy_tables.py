@@ -137,3 +137,9 @@ def test_a_copy_that_fills_gaps_is_kept():
 def test_a_table_of_one_value():
     fit = gm.fit(np.full((400, 2), 7), 1)
     assert fit.regularised and fit.means.tolist() == [[7, 7]] and fit.covariances.max() < 1e-4
+
+
+def test_a_ridge_is_the_variance_of_a_point_mass():
+    x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
+    fit = gm.fit(x, 2, reg_covar=1e-6)
+    assert not fit.regularised and fit.covariances[0].item() == pytest.approx(1e-6)

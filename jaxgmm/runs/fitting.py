@@ -85,7 +85,8 @@ class Fitting:
     def _finish(self, search: Search, found: Found) -> Work[Fitted]:
         task = self.task
         width = search.wave.n_optima if search.is_whole else policy.N_SURVIVORS
-        states, votes = take((found.states, found.votes), slice(width))
+        ranked, votes = take((found.states, found.votes), slice(width))
+        states = yield from search.narrowed(ranked)
         starts, plain = self._estimates(states), take(found.seeds, slice(0))
         if self.tol == 0 and self.plan.n_init:  # a set number of steps from each of so many starts
             width = self.plan.n_init
@@ -104,11 +105,11 @@ class Fitting:
         )
         sound = self._sound_optima(polished, votes, references, take(states.hyper, 0))
         rivals = [run for run in sound if run < len(votes)] if 0 in sound else []
-        best, bound = yield from self._judge(search, states, polished.states, rivals)
+        best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
         listed = sorted(sound, key=lambda run: (run != best, -polished.states.objective[run]))
         optima = self._listed(polished, [sound[run] for run in listed], listed)
         if best is None:
-            optima.insert(0, (yield from self._regularised(search, stage, states, votes[0])))
+            optima.insert(0, (yield from self._regularised(search, stage, ranked, votes[0])))
         return Fitted(optima, float(np.quantile(found.shortfalls, 0.5, method="higher")), bound)
 
     def _sound_optima(
@@ -131,7 +132,7 @@ class Fitting:
         }
 
     def _judge(
-        self, search: Search, states: EMState, polished: EMState, rivals: list[int]
+        self, search: Search, ranked: EMState, states: EMState, polished: EMState, rivals: list[int]
     ) -> Work[tuple[int | None, float]]:
         """The run to return, if the best basin has a sound optimum; and that basin's bound."""
         ends = Starts(take(polished.parameters, rivals), take(states.hyper, rivals))
@@ -139,15 +140,16 @@ class Fitting:
         if search.is_whole:
             problem = self.task.problem
             if rivals and self.tol > 0 and problem.prior is None and problem.ridge is None:
-                there = yield from search.on_all_rows(take(ends, [0]), 1)
+                there = yield from search.climb_on(search.exact, take(ends, [0]), 1)
                 best = 0 if there.objective[0] > states.objective[0] - policy.SAME_BASIN else None
-            return best, states.objective[0]
+            return best, ranked.objective[0]
         if len(rivals) < 2 and not self.needs_bound:
             return best, np.nan
         if not rivals:
-            return None, (yield from search.on_all_rows(take(Starts.of(states), [0]))).objective[0]
+            judged = yield from search.climb_on(search.whole, take(Starts.of(ranked), [0]))
+            return None, judged.objective[0]
         # The ranking on all rows was cut short, so judge the runs again where they ended.
-        judged = yield from search.on_all_rows(ends, 3)
+        judged = yield from search.climb_on(search.whole, ends, 3)
         highest = search.scores(judged).argmax()
         return rivals[highest], judged.objective[highest]
 

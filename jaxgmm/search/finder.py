@@ -112,17 +112,21 @@ class Search:
     def settle(self, states: EMState) -> Work[EMState]:
         """Those optima that hold mass, best first, on all rows and with no interval widened."""
         if not self.is_whole:
-            states = yield from self._climb(self.whole, Starts.of(states), self.final)
-        if self.exact is not self.whole:
-            states = take(states, self.is_within(states, MARGIN))
-            states = yield from self._climb(self.exact, Starts.of(states), self.final)
+            states = yield from self.climb_on(self.whole, Starts.of(states))
+        states = yield from self.narrowed(take(states, self.is_within(states, MARGIN)))
         states, _ = self.leaders(states, states.n_iter, policy.MOST_OPTIMA)
         return take(states, self.is_within(states, MARGIN))
 
-    def on_all_rows(self, starts: Starts, max_iter: int | None = None) -> Work[EMState]:
-        """Climb further, under the bound by which optima are ranked."""
+    def narrowed(self, states: EMState) -> Work[EMState]:
+        """The same optima in the same order, under the model's own intervals."""
+        if self.exact is self.whole:
+            return states
+        return (yield from self.climb_on(self.exact, Starts.of(states)))
+
+    def climb_on(self, stage: Stage, starts: Starts, max_iter: int | None = None) -> Work[EMState]:
+        """On all rows: `whole` has the bound that ranks optima, and `exact` the model's own."""
         stopping = self.final._replace(max_iter=max_iter or self.final.max_iter)
-        return (yield from self._climb(self.whole, starts, stopping))
+        return (yield from self._climb(stage, starts, stopping))
 
     def scores(self, states: EMState) -> Float[NDArray, "..."]:
         """The bound, and the policy's preference; but a stated scale or a sparse prior is taken at
@@ -213,7 +217,7 @@ class Search:
         if count <= policy.N_SURVIVORS and not may_change_count:  # the caller goes on with all
             states = states._replace(hyper=_for_stage(self.whole, states.hyper))
             return found._replace(states=states, votes=votes)
-        states = yield from self._climb(self.whole, Starts.of(states), self.final)
+        states = yield from self.climb_on(self.whole, Starts.of(states))
         states, votes = self.leaders(states, votes, count)
         scores = self.scores(states)
         shortfalls = np.r_[found.shortfalls, scores[0] - scores[1:]]
