@@ -166,3 +166,20 @@ def test_large_models_reach_scikit_learns_likelihood(shape, spread, options):
     fit = gm.fit(x, k, **options)
     assert np.linalg.eigvalsh(fit.covariances).min() > 0.01
     assert fit.log_likelihood >= Peer(k, random_state=0).fit(x).score(x) * n_rows - 1
+
+
+def test_tables_that_are_sampled_and_tables_that_are_not_go_together():
+    sets = [blobs([[0, 0], [6, 0]], size=size) for size in (1500, 4500)]
+    for fit in gm.fit_many(sets, 2):
+        np.testing.assert_allclose(fit.means, [[0, 0], [6, 0]], atol=0.1)
+
+
+def test_survey_weights_fit_alike_whatever_their_total():
+    weights = np.random.default_rng(0).uniform(500, 1500, 150)
+    fits = [gm.fit(THREE, 5, sample_weight=w) for w in (weights, weights / weights.mean())]
+    np.testing.assert_allclose(fits[0].covariances, fits[1].covariances, atol=0.02)
+
+
+def test_unfinished_seeds_are_not_listed_as_optima():
+    with pytest.warns(gm.ConvergenceWarning):
+        assert len(gm.fit(THREE, 3, max_iter=0).optima) <= 8

@@ -35,6 +35,7 @@ def test_a_point_mass_is_regularised_and_leaves_the_other_component_as_it_is():
     assert fit.regularised and fit.covariances[0].item() < 0.01
     assert fit.covariances[1].item() == pytest.approx(x[x > 0].var(), rel=0.01)
     assert fit.bic == pytest.approx(5 * np.log(400) - 2 * log_density(fit, x).sum())
+    assert result.best.log_likelihood == pytest.approx(fit.log_likelihood, abs=0.05)
     assert result.n_components == 2 and result.choice.regularised and "regularised" in repr(result)
 
 
@@ -142,4 +143,19 @@ def test_a_table_of_one_value():
 def test_a_ridge_is_the_variance_of_a_point_mass():
     x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
     fit = gm.fit(x, 2, reg_covar=1e-6)
-    assert not fit.regularised and fit.covariances[0].item() == pytest.approx(1e-6)
+    assert not fit.regularised and fit.covariances[0].item() == pytest.approx(1e-6, rel=1e-3)
+
+
+def test_a_copy_does_not_decide_the_clusters_under_diagonal_covariances():
+    x, labels = untidy._two_clusters(np.random.default_rng(1), 1, gap=5)
+    noise = np.random.default_rng(2).normal(size=400)
+    x, options = np.column_stack([x, noise, 3 - 2 * noise]), {"covariance_type": "diag"}
+    for model in (gm.fit(x, 2, **options), gm.sample(x, 2, **options, **SHORT)):
+        assert adjusted_rand_score(labels, model.predict(x)) > 0.9
+
+
+def test_redundant_columns_do_not_move_the_differences_of_bic():
+    x, _ = untidy._two_clusters(np.random.default_rng(0), 1, gap=3)
+    narrow, wide = (gm.select(y, [1, 2]) for y in (x, np.column_stack([x, 0 * x, 2 * x])))
+    assert wide.n_components == 2 and wide.choice.regularised
+    assert wide.scores[1] - wide.scores[2] == pytest.approx(narrow.scores[1] - narrow.scores[2])

@@ -46,7 +46,7 @@ def by_optimum(criterion: str, tasks: list[Task], key: random.Key, plan: Policy)
     scored = {}
     for own, result, entropy, lag in zip(possible, results, entropies, lags, strict=True):
         fit = Fit.from_optima(own, result.optima[:1])
-        score = fit.bic + 2 * entropy, 2 * result.search_error, result.optima[0].regularised
+        score = fit.bic + 2 * entropy, 2 * result.search_error, fit.regularised
         scored[id(own)] = Candidate(fit.covariance_type, own.n_alive, *score), float(lag)
     candidates, all_lags = zip(
         *(
@@ -67,7 +67,7 @@ def _lags(
     BIC orders the sound fits, and the bound places the regularised ones beside the best of those.
     """
     best = [result.optima[0] for result in results]
-    prices = [task.n_parameters(task.n_columns) * np.log(task.total_weight) for task in tasks]
+    prices = [task.n_parameters * np.log(task.total_weight) for task in tasks]
     common = 2 * entropies - 2 * np.array([task.log_likelihood_offset for task in tasks])
     scores = prices - 2 * np.array([fit.log_likelihood for fit in best]) + common
     bounds = -2 * np.array([result.bound for result in results]) + common
@@ -98,7 +98,7 @@ def by_leaving_out(tasks: list[Task], key: random.Key, plan: Policy) -> tuple[ND
             Request(key, plan, 1000, 500, False),
         )
         trace = job.run(request, may_stop_early=False)
-        if faults := quick_faults(trace.draws, task.n_parameters(task.n_columns), trace.ancestry):
+        if faults := quick_faults(trace.draws, task.n_parameters, trace.ancestry):
             warnings.warn(
                 f"The score of K={task.n_alive} ({task.kernel.covariance_type}) is in doubt, as "
                 f"its run has not converged. Raise effort. For gm.sample: {faults[0]}",

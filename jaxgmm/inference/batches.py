@@ -55,7 +55,8 @@ class Stage:
         """Equal for stages that can be stacked. A much longer table gets a stack of its own."""
         rows = self.rows
         length = np.ceil(np.log2(max(len(rows.values) / _SHORTEST_CLASS, 1)) / 2)
-        shapes = length, rows.values.shape[1], rows.has_gaps, jax.tree.structure(self.problem)
+        parts = jax.tree.structure((self.problem, rows.weights, rows.labels))
+        shapes = length, rows.values.shape[1], rows.has_gaps, parts
         return self.kernel.without_values(), self.ladder, shapes
 
     def padded(self, block_size: int) -> Problem:

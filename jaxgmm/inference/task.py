@@ -91,10 +91,13 @@ class Task:
     @property
     def has_enough_weight(self) -> bool:
         """False for weights that were scaled down so far that they cannot be counts."""
-        return self.total_weight >= min(self.n_parameters(self.n_columns), self.n_rows / 4)
+        return self.total_weight >= min(self.n_parameters, self.n_rows / 4)
 
-    def n_parameters(self, n_columns: int) -> int:
-        return replace(self.kernel, n_components=self.n_alive).n_parameters(n_columns)
+    @property
+    def n_parameters(self) -> int:
+        """A redundant column has one regression for all components."""
+        own = replace(self.kernel, n_components=self.n_alive).n_parameters(self.n_columns)
+        return own + (0 if self.redundant is None else self.redundant.n_parameters)
 
     def require_enough_weight(self, purpose: str) -> None:
         if not self.has_enough_weight:

@@ -94,7 +94,8 @@ def estimate(structure: Structure, states: EMState, fixed: Parameters) -> Parame
     of_scales = whitener / structure.expand(np.sqrt(dof))
     whitener = of_scales * structure.expand(np.sqrt(np.clip(dof - width - 1, 1, None)))
     is_ample = sizes >= _AMPLE_ROWS * (width + 1)
-    for run in np.flatnonzero(is_ample.mean(1) > 0.8) if fixed.whitener is None else ():
+    n_groups = (structure.pool_components(hyper.alive.T) > 0).sum(0)
+    for run in np.flatnonzero(is_ample.sum(1) >= 0.8 * n_groups) if fixed.whitener is None else ():
         priors = np.broadcast_to(
             conjugate.prior_scales(structure, take(hyper, run)), whitener.shape[1:]
         )

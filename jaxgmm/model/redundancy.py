@@ -29,6 +29,11 @@ class Redundant(NamedTuple):
     log_likelihood: float
     """What the dropped columns add, whatever the parameters."""
 
+    @property
+    def n_parameters(self) -> int:
+        """Each relation's slopes and variance, and its intercept."""
+        return int(np.count_nonzero(self.relations[:, 1:])) + len(self.relations)
+
     def widen(self, parameters: Parameters, whitener_divisor: NDArray | float = 1.0) -> Parameters:
         """Parameters of all columns, for any leading axes."""
         log_weights, narrow_means, narrow = parameters

@@ -72,7 +72,7 @@ class Fit(Mixture):
                 log_likelihood=optimum.log_likelihood + offset,
                 history=optimum.history + offset,
                 converged=optimum.converged,
-                n_parameters=task.n_parameters(ensemble.n_columns),
+                n_parameters=task.n_parameters,
                 n_rows=task.total_weight,
                 n_restarts=optimum.n_restarts,
                 regularised=optimum.regularised or task.redundant is not None,

@@ -70,7 +70,7 @@ class Fitting:
 
     def run(self, start: Parameters | None = None) -> Work[Fitted]:
         task = self.task
-        if task.problem.prior is None and task.total_weight < task.n_rows:
+        if task.problem.prior is None and self._has_odd_weights():
             return (yield from self._with_unit_weights(start))
         if start is not None:
             own = Starts(take(start, None), None)
@@ -117,7 +117,9 @@ class Fitting:
     ) -> dict[int, int]:
         """Votes, by run. Runs to one optimum are judged once, by the one from the best basin."""
         ends, count, problem = polished.states, len(references), self.task.problem
-        scores = np.where(self._is_sound(polished), ends.objective, -np.inf)
+        is_searched = np.array([reference is not None for reference in references])
+        is_sound = self._is_sound(polished) & (is_searched | (ends.status == Status.CONVERGED))
+        scores = np.where(is_sound, ends.objective, -np.inf)
         votes = np.r_[votes, np.zeros(count, int)][:count]
         runs, votes = climbs.distinct(
             ends.parameters, ends.counts, scores, votes, count, -np.arange(count)
@@ -162,6 +164,14 @@ class Fitting:
         return optimum._replace(
             is_empty=is_empty(settled)[0], converged=self.tol > 0, regularised=True
         )
+
+    def _has_odd_weights(self) -> bool:
+        """Whether the weights' total means nothing: they are too light, or no counts. BIC, which
+        goes with the bound, takes even those as counts."""
+        task, weights = self.task, self.task.rows.weights
+        if weights is None or task.total_weight <= task.n_rows or self.needs_bound:
+            return task.total_weight < task.n_rows
+        return bool(agreed((weights % 1).any(), task.devices))
 
     def _with_unit_weights(self, start: Parameters | None) -> Work[Fitted]:
         """Maximum likelihood ignores the weights' total, but the search would not."""

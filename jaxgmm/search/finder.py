@@ -20,11 +20,11 @@ from jaxgmm.model.problem import Problem
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, repeat, stack, take
 from jaxgmm.search import climbs, policy
-from jaxgmm.search.atoms import with_wide_atoms
 from jaxgmm.search.climbs import Limits, Starts, scores_of
 from jaxgmm.search.lineages import Lineage, going_on
 from jaxgmm.search.moves import Moves, Sites, is_empty
 from jaxgmm.search.policy import LONG, MARGIN, SHORT, Policy, Stopping, same_score
+from jaxgmm.search.widening import with_wide_intervals
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 
@@ -51,7 +51,7 @@ class Search:
         rows = coreset(task.overview, size, problem.columns.units, sample_key)
         self.is_whole = rows is task.rows
         self.wave = plan.wave(kernel, *rows.values.shape)
-        ranking = with_wide_atoms(problem, rows)
+        ranking = with_wide_intervals(self.structure, problem, rows)
         devices = task.devices and tuple(filter(is_local, task.devices))
         # Only a costly search gains more from float32 than a second compilation would lose.
         cost = self.wave.n_seeds * kernel.step_cost(*rows.values.shape)
@@ -106,6 +106,7 @@ class Search:
         states = yield from self._climb(self.sample, Starts.of(states), LONG)
         states, votes = self.leaders(states, votes, self.wave.n_optima)
         shortfalls = (ends.max() - ends) * self.task.total_weight / self._weight(self.sample)
+        own = own._replace(hyper=_for_stage(self.whole, own.hyper))
         found = Found(states, votes, concatenate(guesses), own, shortfalls)
         return found if self.is_whole else (yield from self._rank_on_all_rows(found, rng))
 

@@ -53,7 +53,6 @@ def default_starts(x: np.ndarray, n_components: int, seed: int) -> rivals.Progre
 
 WAYS: dict[str, Callable[[np.ndarray, int, int], rivals.Progress]] = {
     "default: restarts, splits and merges": default_starts,
-    "restarts alone": rivals.restarts,
     "population resampling": rivals.resampling,
     "tempering": rivals.tempering,
     "plain Gibbs": rivals.plain_gibbs,

@@ -64,15 +64,6 @@ def resampling(x: np.ndarray, n_components: int, seed: int) -> Progress:
             )
 
 
-def restarts(x: np.ndarray, n_components: int, seed: int) -> Progress:
-    """The best of ever more EM runs, with no splits or merges."""
-    for attempt in itertools.count():
-        start = gm.fit(
-            x, n_components, prior=gm.Prior(), n_init=32, tol=1e-5, seed=(seed << 16) + attempt
-        )
-        yield gm.sample(x, n_components, init=start, n_warmup=20, n_draws=1).log_likelihood[:, 0]
-
-
 class _Chains:
     """Blocked Gibbs from k-means++ seeds, with the rows' and labels' density raised to a power."""
 

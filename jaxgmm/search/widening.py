@@ -1,20 +1,23 @@
-"""Much-repeated values, such as zeros in amounts or the limit of a clipped column.
+"""Wider intervals, for ranking only, where an accident of one column would decide the clusters.
 
-A component gains so much by holding one exactly that an unrelated column would decide the
-clusters. For ranking only, a value seen m times therefore stands for the interval that reaches
-m / 4 other rows.
+A component gains much by holding a much-repeated value exactly, such as the limit of a clipped
+column; so a value seen m times stands for the interval that reaches m / 4 other rows. Diagonal
+covariances gain much by splitting along a column and its copy; so the copy says next to nothing.
 """
 
 import numpy as np
 
+from jaxgmm.model.columns import Columns
+from jaxgmm.model.covariance import Structure
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
-from jaxgmm.shapes import Float, NDArray
+from jaxgmm.shapes import Bool, Float, NDArray
 
 _MOST_ATOMS, _LEAST_SHARE = 3, 0.02
+_COPY_WIDENING = 10
 
 
-def with_wide_atoms(problem: Problem, rows: Table) -> Problem:
+def with_wide_intervals(structure: Structure, problem: Problem, rows: Table) -> Problem:
     if problem.prior is None or problem.prior.rounding is None:
         return problem
     columns, steps = problem.columns, problem.columns.intervals
@@ -24,10 +27,27 @@ def with_wide_atoms(problem: Problem, rows: Table) -> Problem:
         z = (rows.values[:, j] - columns.units.centre[j]) / columns.units.scale[j]
         found = _atoms(z[~np.isnan(z)], weights[~np.isnan(z)], steps[j])
         atoms[: len(found), j], variances[: len(found), j] = np.reshape(found, (-1, 2)).T
-    if not variances.any():
+    rounding = own = problem.prior.rounding
+    if variances.any():
+        rounding = rounding._replace(atoms=atoms, atom_variance=variances)
+    if (
+        structure.width(len(steps)) < structure.n_variances(len(steps))
+        and (copies := _copies(columns, rows)).any()
+    ):
+        rounding = rounding._replace(
+            variance=rounding.variance + _COPY_WIDENING * copies * columns.variance
+        )
+    if rounding is own:
         return problem
-    rounding = problem.prior.rounding._replace(atoms=atoms, atom_variance=variances)
     return problem._replace(prior=problem.prior._replace(rounding=rounding))
+
+
+def _copies(columns: Columns, rows: Table) -> Bool[NDArray, " D"]:
+    """Columns that equal an earlier one but for their units."""
+    z = np.nan_to_num(columns.units.standardise(rows.values))
+    probes = abs(np.random.default_rng(0).normal(size=(4, len(z))) @ z) / np.sqrt(len(z))
+    _, firsts = np.unique(probes.round(4), return_index=True, axis=1)
+    return ~np.isin(np.arange(z.shape[1]), firsts)
 
 
 def _atoms(
