@@ -18,6 +18,7 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.precision import Arithmetic
 from jaxgmm.model.prior import Rounding
 from jaxgmm.model.problem import Problem
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.shapes import Array, Float
 
@@ -33,8 +34,6 @@ class Intervals(NamedTuple):
     half_precisions: Float[Array, "K D"]
     penalty: Float[Array, " K"]
     """For a row whose cells all have their column's usual variance."""
-    refunds: Float[Array, "K 1"]
-    """The factors that give that penalty back."""
 
     @classmethod
     def of(
@@ -45,8 +44,7 @@ class Intervals(NamedTuple):
         halves = structure.precision_diagonal(parameters.whitener) / 2
         halves = jnp.broadcast_to(halves, parameters.means.shape)
         penalty = small_sum(halves * rounding.variance)
-        refunds = jnp.exp(jnp.minimum(penalty, _LARGEST_REFUND).astype(arithmetic.odds_dtype))
-        return cls(rounding, halves.astype(arithmetic.available_dtype), penalty, refunds[:, None])
+        return cls(rounding, halves.astype(arithmetic.available_dtype), penalty)
 
     def vary(self, block: Block) -> bool:
         """Whether some cells' variances differ from their column's usual one."""
@@ -58,14 +56,15 @@ class Intervals(NamedTuple):
             small_matmul(self.half_precisions, self._unusual(block)) if self.vary(block) else None
         )
 
-    def plain_scores(self, scored: Scored) -> Scores:
-        """Without the penalty. Narrow rows reuse the exponentials, which are most of their cost."""
+    def plain_scores(self, scored: Scored, unusual: Float[Array, "K B"] | None) -> Scores:
+        """Without penalties. Narrow rows reuse the exponentials, which are most of their cost."""
         odds, _, peak = scored.scores
-        if self.vary(scored.block) or self.half_precisions.shape[1] > _LARGEST_REFUND / 4:
-            return normalise(
-                scored.log_joint + self.penalty.astype(peak.dtype)[:, None], odds.dtype
-            )
-        odds = odds * self.refunds
+        penalty = self.penalty.astype(peak.dtype)[:, None]
+        is_wide = self.half_precisions.shape[1] > _LARGEST_REFUND / 4
+        if is_wide or (unusual is not None and unusual.shape[1] > 1):
+            return normalise(scored.log_joint + penalty, odds.dtype)
+        refunds = jnp.minimum(penalty if unusual is None else penalty + unusual, _LARGEST_REFUND)
+        odds = odds * stored(jnp.exp(refunds.astype(odds.dtype)))
         return Scores(odds, reduce(jnp.add, odds), peak)
 
     def unusual_sums(

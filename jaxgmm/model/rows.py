@@ -96,13 +96,8 @@ def pass_over_rows(
     scorer, intervals = _prepare(structure, arithmetic, parameters, problem)
 
     def visit(totals: tuple, block: Block) -> tuple[tuple, None]:
-        scored = score(
-            structure,
-            scorer,
-            block,
-            arithmetic.odds_dtype,
-            intervals and intervals.unusual_penalty(block),
-        )
+        penalty = intervals and intervals.unusual_penalty(block)
+        scored = score(structure, scorer, block, arithmetic.odds_dtype, penalty)
         rows = scored.block.rows
         shares = allocation.shares(scored).astype(rows.dtype)
         sums = _contract(structure, scorer.origin, rows, shares, lambda p: p.accumulate)
@@ -111,7 +106,7 @@ def pass_over_rows(
         if block.gaps is not None:
             sums = allocation.complete(structure, scored, shares, sums)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
-        plain = intervals.plain_scores(scored) if intervals else scored.scores
+        plain = intervals.plain_scores(scored, penalty) if intervals else scored.scores
         logs = (matmul(scores.log_density, weights) for scores in (plain, scored.scores))
         unusual = intervals and intervals.unusual_sums(block, shares, sums[:, 0])
         return jax.tree.map(jnp.add, totals, (sums, *logs, unusual)), None

@@ -110,6 +110,8 @@ def quality(settings: Settings) -> None:
     heading("Default calls on held-out rows: ARI, and log density a row", "table", "type", *columns)
     results = []
     for covariance_type, case in itertools.product(TYPES[: 1 if settings.tiny else None], cases):
+        if case.splits[0].train.shape[1] == 1 and covariance_type in ("diag", "spherical"):
+            continue  # the same model as full
         results.append([scores(case, covariance_type, method) for method in methods])
         row(
             case.name,
