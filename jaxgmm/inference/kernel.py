@@ -196,8 +196,10 @@ class Kernel(ABC):
         """With every option that names its columns put in this order."""
         fixed = self.fixed
         if isinstance(fixed, Mapping):
-            fixed = {
-                part: value if part == "weights" else in_column_order(value, names, f"fixed {part}")
+            fixed = {  # a Series has an entry for each component, not for each column
+                part: value
+                if getattr(value, "ndim", 0) == 1
+                else in_column_order(value, names, f"fixed {part}")
                 for part, value in fixed.items()
             }
         return replace(self, prior=self.prior and self.prior.for_columns(names), fixed=fixed)

@@ -54,7 +54,8 @@ def _atoms(
     z: Float[NDArray, " N"], weights: Float[NDArray, " N"], step: float
 ) -> list[tuple[float, float]]:
     """Each one's value, and the variance that its wider interval adds."""
-    _, examples, bins = np.unique(np.round((z - z[:1]) / step), True, True)
+    z_middle = np.sort(z)[len(z) // 2 :][:1]  # a value on the grid, and no stray
+    _, examples, bins = np.unique(np.round((z - z_middle) / step), True, True)
     values, counts, found = z[examples], np.bincount(bins, weights), []
     for atom in np.argsort(-counts, kind="stable")[:_MOST_ATOMS]:
         if counts[atom] < max(_LEAST_SHARE * counts.sum(), 4 * weights.min()):
