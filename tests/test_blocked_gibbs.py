@@ -30,6 +30,7 @@ def test_matches_enumeration(covariance_type):
     assert exact.Enumeration(exact.X, 3, exact.PRIOR, covariance_type).worst_z(post) < 4.5
 
 
+@pytest.mark.slow
 def test_matches_enumeration_in_six_columns():
     """Past four columns the linear algebra runs as loops."""
     x = np.random.default_rng(0).normal(size=(5, 6)) @ np.triu(np.ones((6, 6))) / 2
@@ -87,9 +88,10 @@ def test_geweke_catches_a_wrong_update_of_the_learned_prior(kernel):
 
 @pytest.mark.parametrize(
     "reference",
-    [REFERENCES["posterior"][0], pytest.param(REFERENCES["posterior"][1], marks=pytest.mark.slow)],
+    REFERENCES["posterior"],
     ids=lambda r: r["file"],
 )
+@pytest.mark.slow
 def test_matches_bayesm(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     prior = gm.Prior(**reference["prior"])
@@ -107,7 +109,8 @@ def test_matches_bayesm(reference):
 
 # With 0.001, two and three clusters share the mass, and 300 sweeps rightly count as too few.
 @pytest.mark.filterwarnings("ignore:The chains disagree:jaxgmm.ConvergenceWarning")
-@pytest.mark.parametrize("concentration", [pytest.param(1, marks=pytest.mark.slow), 0.001])
+@pytest.mark.parametrize("concentration", [1, 0.001])
+@pytest.mark.slow
 def test_vague_prior_gives_no_nan(concentration):
     x = blobs([-4, 0, 4, 5], size=25)
     prior = gm.Prior.normal_gamma(0, 0.05, 0.05, 0.05, concentration)

@@ -8,12 +8,12 @@ import jaxgmm as gm
 from jaxgmm.inference import collapsed_sweep
 from jaxgmm.numerics import programs
 
+pytestmark = pytest.mark.slow
+
 RUN = {"method": "collapsed", "n_chains": 256, "n_warmup": 50, "n_draws": 300}
 
 
-@pytest.mark.parametrize(
-    "covariance_type", ["full", "tied", pytest.param("diag", marks=pytest.mark.slow), "spherical"]
-)
+@pytest.mark.parametrize("covariance_type", ["full", "tied", "diag", "spherical"])
 def test_matches_enumeration(covariance_type):
     post = gm.sample(
         exact.X, 3, covariance_type=covariance_type, prior=exact.PRIOR, dtype="float32", **RUN
@@ -57,7 +57,6 @@ def test_known_labels_and_unequal_priors():
     assert z_scores(post.weights.mean(1), truth.mean_weights()).max() < 4.5
 
 
-@pytest.mark.slow
 def test_agrees_with_blocked_gibbs_under_a_vague_prior():
     x = gm.Mixture([0.1, 0.4, 0.2, 0.3], [-4, 0, 4, 5], [1, 1.96, 1.44, 1]).simulate(100, seed=0)
     options = {

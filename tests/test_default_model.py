@@ -106,7 +106,8 @@ def test_the_evidence_of_the_default_model(k):
     assert abs(value - integrate_the_default_model(x, k, 1)[0]) < 0.02 + 4 * error
 
 
-@pytest.mark.parametrize("method", ["blocked", pytest.param("collapsed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["blocked", "collapsed"])
+@pytest.mark.slow
 def test_the_default_model_with_jumps(method):
     x = np.array([0, 1, 20, 21, 42, 43.0])
     post = gm.sample(x, 2, method=method, n_chains=128, n_draws=2000)

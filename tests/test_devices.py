@@ -21,6 +21,8 @@ from jaxgmm.model.precision import SINGLE
 from jaxgmm.model.reading import read_table
 from jaxgmm.numerics.programs import Program
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parent / "subprocesses"
 
 

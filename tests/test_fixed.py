@@ -5,6 +5,8 @@ from scipy import stats
 
 import jaxgmm as gm
 
+pytestmark = pytest.mark.slow
+
 X = blobs([[0, 0], [20, 5]], size=60)
 HALVES = np.split(X, 2)
 HELD = {

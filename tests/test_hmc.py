@@ -9,6 +9,8 @@ from numpyro import distributions as dist
 import jaxgmm as gm
 from jaxgmm.inference.numpyro_prior import read_function
 
+pytestmark = pytest.mark.slow
+
 THREE = REFERENCES["three_clusters"]
 RUN = {"method": "hmc", "n_chains": 32, "n_warmup": 300, "n_draws": 1000}
 MEANS_ONLY = gm.hmc.means_only([[-2, -2], [2, 2]])
@@ -25,16 +27,13 @@ def assert_matches(post, reference):
 
 
 @some_divergences
-@pytest.mark.parametrize(
-    "covariance_type", ["full", pytest.param("tied", marks=pytest.mark.slow), "spherical"]
-)
+@pytest.mark.parametrize("covariance_type", ["full", "tied", "spherical"])
 def test_matches_enumeration(covariance_type):
     post = gm.sample(exact.X, 2, covariance_type=covariance_type, prior=exact.PRIOR, **RUN)
     assert exact.Enumeration(exact.X, 2, exact.PRIOR, covariance_type).worst_z(post) < 4.5
 
 
 @some_divergences
-@pytest.mark.slow
 def test_a_function_with_one_site_per_component_matches_enumeration():
     centres = np.array([-1.0, 2.0])
 
@@ -69,7 +68,6 @@ def test_means_only_model_by_blocked_gibbs():
 
 
 @some_divergences
-@pytest.mark.slow
 def test_wishart_model():
     prior = gm.hmc.wishart_covariances([[-1, -1], [1, 1]])
     # A rare state makes the chains' averages so skewed that 32 misjudge their own spread.
@@ -102,7 +100,6 @@ def test_repeated_rows_under_a_wishart_are_flagged():
         )
 
 
-@pytest.mark.slow
 def test_default_prior_agrees_with_blocked_gibbs():
     x = blobs([[0, 0], [5, 1]], size=30) * [1e4, 1e-3]
     hmc, blocked = gm.sample(x, 2, **RUN | {"n_draws": 300}), gm.sample(x, 2, n_chains=256)

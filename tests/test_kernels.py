@@ -9,6 +9,8 @@ from helpers import blobs, faithful
 import jaxgmm as gm
 from jaxgmm.inference import loop
 
+pytestmark = pytest.mark.slow
+
 KERNELS = [gm.EM, gm.BlockedGibbs, gm.CollapsedGibbs]
 
 

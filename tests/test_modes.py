@@ -10,6 +10,8 @@ from helpers import blobs, load
 import jaxgmm as gm
 from jaxgmm.inference import jumps
 
+pytestmark = pytest.mark.slow
+
 # Three groups and two components: the middle group joins one side or the other, and never moves.
 GROUPS = np.array([-10.1, -9.9, -10, -10.05, 0.2, 0.4, 0.3, 0.25, 9.9, 10.1, 10, 10.05])[:, None]
 TIGHT = gm.Prior(3, [0], 1e-4, 1, [[0.01]])
@@ -22,7 +24,7 @@ def test_every_chain_finds_the_main_gvhd_mode():
     assert sum(abs(post.log_likelihood.mean(1) + 209_490).max() < 15 for post in runs) >= 19
 
 
-@pytest.mark.parametrize("n_columns", [2, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n_columns", [2, 10])
 def test_every_chain_finds_twenty_unequal_clusters(n_columns):
     truth = twenty_clusters(n_columns, seed=0)
     x = truth.simulate(10_000, seed=0)

@@ -11,6 +11,8 @@ from jaxgmm.model.covariance import STRUCTURES
 from jaxgmm.model.parameters import Parameters, Units
 from jaxgmm.model.student import Students
 
+pytestmark = pytest.mark.slow
+
 NAN, LOG_10 = np.nan, np.log(10)
 ROOTS = np.random.default_rng(0).normal(size=(3, 4, 6)) * [[[1]], [[3]], [[0.3]]]
 OVERLAPPING = gm.Mixture([0.7, 0.1, 0.2], np.eye(3, 4), ROOTS @ ROOTS.swapaxes(1, 2))

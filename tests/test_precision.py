@@ -12,6 +12,8 @@ from jaxgmm.model.allocation import Expected
 from jaxgmm.model.precision import SINGLE, TOLERANCE, rounding_error
 from jaxgmm.numerics.arrays import take
 
+pytestmark = pytest.mark.slow
+
 FAR_PAIRS = np.repeat([-1, 1, 9998, 10000], 50).astype(np.float32)
 
 

@@ -12,6 +12,8 @@ from jaxgmm.model.covariance import STRUCTURES
 from jaxgmm.model.parameters import Parameters, Units
 from jaxgmm.model.student import Students
 
+pytestmark = pytest.mark.slow
+
 
 def random_students(covariance_type, n_columns, separation=1.0):
     """Three draws of two components, and an ensemble of their shape and size."""

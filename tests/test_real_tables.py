@@ -10,6 +10,8 @@ from scipy import optimize, special, stats
 
 import jaxgmm as gm
 
+pytestmark = pytest.mark.slow
+
 NAN = np.nan
 ROOTS = np.random.default_rng(0).normal(size=(2, 5, 7))
 MIXTURE = gm.Mixture([0.4, 0.6], [np.zeros(5), np.arange(5) * 3], ROOTS @ ROOTS.swapaxes(1, 2))
@@ -106,7 +108,7 @@ def test_geweke_with_gaps(covariance_type):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, covariance_type=covariance_type), gaps) > 1e-4
 
 
-@pytest.mark.parametrize("separation", [0, pytest.param(1e8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("separation", [0, 1e8])
 def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     x = with_gaps(
         gm.Mixture(
@@ -122,7 +124,6 @@ def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     np.testing.assert_allclose(fit.covariances[order[0]], MIXTURE.covariances, atol=1.2)
 
 
-@pytest.mark.slow
 def test_intervals_for_held_out_ozone():
     frame = pd.read_csv(DATA / "airquality.csv").iloc[:, :4]
     known, covered = np.flatnonzero(frame["Ozone"].notna()), []

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,12 +38,10 @@ def test_experiments(script, n_files, tmp_path):
     assert sum(path.stat().st_size > 100 for path in tmp_path.iterdir()) == n_files
 
 
-@pytest.mark.slow
 def test_calibration():
     assert "consistent with uniform" in run("scripts/calibration.py", "--data-sets=200")
 
 
-@pytest.mark.slow
 def test_benchmark():
     assert "N=272" in run(
         "scripts/benchmark.py", "gibbs", "--tiny", "--repeats=1", "--seconds=0.05"

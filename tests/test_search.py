@@ -52,6 +52,7 @@ def test_no_step_is_taken_from_a_searched_start_whatever_the_size():
     np.testing.assert_allclose([fit.means.ravel() for fit in fits], [[0, 5, 12]] * 2, atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_table_gives_the_same_fit_alone_or_among_many():
     names = ["a rare flag", "clipped below", "shares of a whole", "saturated pixels"]
     sets = [untidy.NARROW[name](np.random.default_rng(0))[0] for name in names]
@@ -62,6 +63,7 @@ def test_a_table_gives_the_same_fit_alone_or_among_many():
         np.testing.assert_allclose(fit.means, alone.means, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_many_tables_jump_between_modes_as_one_does():
     truth = exact.Enumeration(GROUPS, 2, TIGHT).coclustering()
     post, _ = gm.sample_many([GROUPS, GROUPS[:9]], 2, prior=TIGHT, n_chains=64)
@@ -116,6 +118,7 @@ def test_weights_that_sum_to_one_fit_but_give_no_bic():
         _ = fit.bic
 
 
+@pytest.mark.slow
 def test_the_predictive_does_not_depend_on_the_number_of_chains():
     posts = [gm.sample(faithful(), 2, n_chains=n, n_draws=200) for n in (60, 61)]
     few, many = (post.log_density([[20, 0], [20, np.nan]]) for post in posts)
@@ -168,6 +171,7 @@ def test_large_models_reach_scikit_learns_likelihood(shape, spread, options):
     assert fit.log_likelihood >= Peer(k, random_state=0).fit(x).score(x) * n_rows - 1
 
 
+@pytest.mark.slow
 def test_tables_that_are_sampled_and_tables_that_are_not_go_together():
     sets = [blobs([[0, 0], [6, 0]], size=size) for size in (1500, 4500)]
     for fit in gm.fit_many(sets, 2):

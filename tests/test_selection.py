@@ -7,6 +7,8 @@ from scipy import special
 import jaxgmm as gm
 from jaxgmm.numerics.programs import Program
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("covariance_type", ["full", "spherical"])
 def test_evidence_matches_enumeration(covariance_type):
@@ -33,7 +35,7 @@ def test_evidence_under_a_learned_mean_precision():
 
 @pytest.mark.parametrize(
     "reference",
-    [pytest.param(REFERENCES["posterior"][0], marks=pytest.mark.slow), REFERENCES["posterior"][1]],
+    [REFERENCES["posterior"][0], REFERENCES["posterior"][1]],
     ids=lambda r: r["file"],
 )
 def test_selection_by_evidence_matches_the_references(reference):

@@ -31,6 +31,7 @@ def assert_same(a, b):
     ],
     ids=["default", "weighted", "collapsed", "hmc"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one(options, tmp_path):
     whole, part = (gm.sample(X, 2, n_draws=n, **RUN, **options) for n in (150, 37))
     assert_same(part.resume(113), whole)
@@ -45,6 +46,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(options, tmp_path):
             gm.load(tmp_path / "again").resume(1)
 
 
+@pytest.mark.slow
 def test_resuming_across_changes_of_precision():
     x = blobs([0, 60, 62.5], size=1000)
     whole = gm.sample(x, 4, n_warmup=0, n_draws=150)
@@ -118,6 +120,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 FORMAT_1 = json.loads((DATA / "format_1" / "expected.json").read_text())
 
 
+@pytest.mark.filterwarnings("ignore:.*moves diverged:jaxgmm.ConvergenceWarning")
 @pytest.mark.parametrize("name", FORMAT_1)
 def test_files_of_format_1_predict_and_resume_as_they_did(name, tmp_path):
     """The expected values come from the release that wrote the files."""

@@ -62,6 +62,7 @@ def test_small_tables_have_no_slivers_and_predict_as_well_as_scikit_learn():
     assert np.mean(leads) > 0
 
 
+@pytest.mark.slow
 def test_whole_numbers_get_no_spikes():
     x = np.random.default_rng(0).normal(3, 1, 3000).round()
     post = gm.sample(x, 6, **SHORT)
@@ -73,12 +74,14 @@ def test_whole_numbers_get_no_spikes():
     assert gm.fit(x, 1).covariances.item() == pytest.approx(x.var(), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_no_class_of_ratings_is_narrower_than_the_rounding():
     post = gm.sample(load("ratings.csv")[:, :6], 4, covariance_type="diag", **SHORT)
     assert post.average().covariances.diagonal(0, 1, 2).min() > 1 / 12
 
 
 @pytest.mark.parametrize("sd", [1e-2, 1e-4])
+@pytest.mark.slow
 def test_a_tight_cluster_keeps_its_width(sd):
     tight = np.random.default_rng(1).normal([-4, 4], sd, (20, 2))
     x = np.vstack([blobs([[0, 0], [0, 8], [8, 0], [8, 8]], size=125), tight])
@@ -86,6 +89,7 @@ def test_a_tight_cluster_keeps_its_width(sd):
     assert (abs(np.log(found / tight.std(0))) < np.log(1.5)).all()
 
 
+@pytest.mark.slow
 def test_every_chain_finds_a_small_cluster_inside_a_large_one():
     for seed in range(8):
         rng = np.random.default_rng(seed)
@@ -102,6 +106,7 @@ def test_map_predicts_with_fewer_rows_than_columns():
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
+@pytest.mark.slow
 def test_redundant_columns_change_nothing_else(covariance_type):
     """The clusters are close and the rows few, so a column that cost anything would show."""
     narrow = pd.DataFrame(blobs([[0, 0], [2.5, 1]], size=30), columns=["a", "b"])
@@ -127,6 +132,7 @@ def test_redundant_columns_change_nothing_else(covariance_type):
     assert gm.fit(wide, 2, **options).regularised
 
 
+@pytest.mark.slow
 def test_a_copy_that_fills_gaps_is_kept():
     x, labels = untidy._two_clusters(np.random.default_rng(0), 1, gap=8)
     x = np.repeat(x, 2, axis=1)
@@ -146,6 +152,7 @@ def test_a_ridge_is_the_variance_of_a_point_mass():
     assert not fit.regularised and fit.covariances[0].item() == pytest.approx(1e-6, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_copy_does_not_decide_the_clusters_under_diagonal_covariances():
     x, labels = untidy._two_clusters(np.random.default_rng(1), 1, gap=5)
     noise = np.random.default_rng(2).normal(size=400)

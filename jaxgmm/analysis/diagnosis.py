@@ -174,7 +174,7 @@ def _limits(n_chains: int, ancestry: Ancestry | None) -> list[str]:
         f"The chains began at an optimum that {ancestry.n_agreeing:,} of {ancestry.n_searches:,} "
         "independent searches reached."
     )
-    return [note + " A better one may exist: raise effort." * (ancestry.n_agreeing < 2)]
+    return [note + " A better one may exist: raise effort." * int(ancestry.n_agreeing < 2)]
 
 
 def _chains(numbers: list[int]) -> str:

@@ -26,7 +26,7 @@ from jaxgmm.numerics.special import digamma, log_gamma
 from jaxgmm.shapes import Array, Float
 
 _NEGLIGIBLE_COUNT = 1e-3
-_AMPLE_ROWS = 10
+_AMPLE_ROWS, _FEWEST_ROWS = 10, 4
 """For each column of a covariance, and one more."""
 
 
@@ -84,7 +84,7 @@ def estimate(structure: Structure, states: EMState, fixed: Parameters) -> Parame
     """The regularised estimate of each run, on the host.
 
     It is the variational posterior's mean; but where nearly all covariances have plenty of rows,
-    those are left as their rows give them, spread over their intervals.
+    all but the poorest are left as their rows give them, spread over their intervals.
     """
     hyper, (_, means, whitener) = states.hyper, states.parameters
     assert hyper is not None
@@ -101,7 +101,7 @@ def estimate(structure: Structure, states: EMState, fixed: Parameters) -> Parame
         )
         # Where the prior is nearly all of a variance, taking it away would leave only noise.
         has_rest = structure.least_ratio(of_scales[run], structure.whitener(priors)) > 1.05
-        groups = is_ample[run] & has_rest
+        groups = has_rest & (sizes[run] >= _FEWEST_ROWS * (width + 1))
         scatters = structure.covariance(of_scales[run, groups]) - priors[groups]
         whitener[run, groups] = structure.whitener(scatters / structure.expand(sizes[run, groups]))
     return Parameters(mixture_weights(states), means, whitener).with_fixed_in_each(fixed)

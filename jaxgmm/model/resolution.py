@@ -11,7 +11,7 @@ from jaxgmm.numerics.arrays import namespace
 from jaxgmm.shapes import Array, Bool, Float, Int
 
 _MOST_VARIANTS = 8
-_FINEST_STEP = 1e-4
+_FINEST_STEP = 3e-5
 """Of a cluster's width. It keeps the thinnest covariance within float64's reach."""
 
 
