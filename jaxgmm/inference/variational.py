@@ -80,14 +80,15 @@ class Variational(MomentumEM):
         return jnp.where(hyper.alive, logs - jnp.minimum(doubt / 2, 1e4), DEAD)
 
 
-def estimate(structure: Structure, states: EMState, fixed: Parameters) -> Parameters:
+def estimate(structure: Structure, states: EMState, problem: Problem) -> Parameters:
     """The regularised estimate of each run, on the host.
 
     It is the variational posterior's mean; but where nearly all covariances have plenty of rows,
     all but the poorest are left as their rows give them, spread over their intervals.
     """
     hyper, (_, means, whitener) = states.hyper, states.parameters
-    assert hyper is not None
+    prior, fixed = problem.prior, problem.fixed
+    assert hyper is not None and prior is not None
     width = structure.width(means.shape[-1])
     sizes = structure.pool_counts(states.counts.T, means.shape[-1]).T
     dof = hyper.dof[:, None] + sizes
@@ -96,9 +97,12 @@ def estimate(structure: Structure, states: EMState, fixed: Parameters) -> Parame
     is_ample = sizes >= _AMPLE_ROWS * (width + 1)
     n_groups = (structure.pool_components(hyper.alive.T) > 0).sum(0)
     for run in np.flatnonzero(is_ample.sum(1) >= 0.8 * n_groups) if fixed.whitener is None else ():
-        priors = np.broadcast_to(
-            conjugate.prior_scales(structure, take(hyper, run)), whitener.shape[1:]
-        )
+        own = take(hyper, run)
+        priors = conjugate.prior_scales(structure, own) + 0 * whitener[run]
+        if fixed.means is None:  # the mean's pull towards its prior also widens the scale
+            offsets = means[run] - prior.mean
+            pulls = own.mean_precision * (states.counts[run] >= 1)
+            priors += structure.pool(structure.outer(pulls[:, None] * offsets, offsets))
         # Where the prior is nearly all of a variance, taking it away would leave only noise.
         has_rest = structure.least_ratio(of_scales[run], structure.whitener(priors)) > 1.05
         groups = has_rest & (sizes[run] >= _FEWEST_ROWS * (width + 1))

@@ -87,10 +87,12 @@ class Fitting:
         width = search.wave.n_optima if search.is_whole else policy.N_SURVIVORS
         ranked, votes = take((found.states, found.votes), slice(width))
         states = yield from search.narrowed(ranked)
-        starts, plain = self._estimates(states), take(found.seeds, slice(0))
+        starts, plain = self._estimates(search, states), take(found.seeds, slice(0))
         if self.tol == 0 and self.plan.n_init:  # a set number of steps from each of so many starts
             width = self.plan.n_init
-            starts = take(concatenate([starts, self._estimates(found.seed_ends)]), slice(width))
+            starts = take(
+                concatenate([starts, self._estimates(search, found.seed_ends)]), slice(width)
+            )
         elif self.tol > 0 and task.problem.prior is None and not self.needs_bound:
             width, plain = (
                 width + search.wave.n_plain,
@@ -159,7 +161,9 @@ class Fitting:
         self, search: Search, stage: Stage, states: EMState, votes: int
     ) -> Work[Optimum]:
         settled = yield from search.settle(take(states, slice(1)))
-        scored = yield from climbs.polish(stage, self._estimates(settled), Limits(0, 0), False)
+        scored = yield from climbs.polish(
+            stage, self._estimates(search, settled), Limits(0, 0), False
+        )
         (optimum,) = self._listed(scored, [votes], [0])
         return optimum._replace(
             is_empty=is_empty(settled)[0], converged=self.tol > 0, regularised=True
@@ -187,9 +191,9 @@ class Fitting:
         ]
         return fitted._replace(optima=optima, search_error=unit * fitted.search_error)
 
-    def _estimates(self, states: EMState) -> Starts:
+    def _estimates(self, search: Search, states: EMState) -> Starts:
         problem = self.task.problem
-        parameters = estimate(structure := self.task.kernel.structure, states, problem.fixed)
+        parameters = estimate(structure := self.task.kernel.structure, states, search.problem)
         if problem.ridge is not None and problem.fixed.whitener is None:
             wider = structure.covariance(parameters.whitener) + structure.from_diagonal(
                 problem.ridge

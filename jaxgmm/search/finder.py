@@ -94,7 +94,7 @@ class Search:
                     "Every start ended in a covariance that is too nearly singular for float64. "
                     "Check x for wild values, or give a prior with a larger scale."
                 )
-            close = self._close(self.sample) if self.is_whole else MARGIN
+            close = same_score(self.task.total_weight) if self.is_whole else MARGIN
             n_agreeing = (ends > ends.max() - close).sum()
             if start is not None or self.plan.is_enough(self.wave, len(seeds), n_agreeing):
                 break
@@ -244,7 +244,7 @@ class Search:
         if stage is not self.sample:
             return 1.0
         weight = self._weight(stage)
-        return max(same_score(weight), 0 if self.is_whole else policy.sample_noise(weight) / 10)
+        return policy.least_gain(weight) if self.is_whole else policy.sample_noise(weight) / 10
 
     def _margin(self, stage: Stage) -> float:
         is_rough = stage is self.sample and not self.is_whole

@@ -54,6 +54,11 @@ def same_score(total_weight: float) -> float:
     return max(0.2, 2e-4 * total_weight)
 
 
+def least_gain(total_weight: float) -> float:
+    """That counts for a move: a little more than a short climb can resolve."""
+    return max(0.2, 5e-5 * total_weight)
+
+
 def sample_noise(n_rows: float) -> float:
     """How far a sample of this size can misjudge one optimum against another."""
     return math.sqrt(n_rows) / 2
