@@ -16,6 +16,7 @@ from jaxgmm.analysis import predictive
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.tiles import RUN_ROWS
 from jaxgmm.model import student
+from jaxgmm.model.gaps import sort_by_pattern
 from jaxgmm.model.parameters import Units
 from jaxgmm.model.student import Blocks, Students
 from jaxgmm.numerics.arrays import ceil_div
@@ -92,8 +93,8 @@ class _Reference:
     def depths(self, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
         """Minus the log of each row's chance."""
         levels, result = self._log_density(x), np.empty(len(x))
-        groups = _rows_by_pattern(np.isnan(x))
-        patterns = ~np.isnan(x[[rows[0] for rows in groups]])
+        order, firsts = sort_by_pattern(np.isnan(x))
+        groups, patterns = np.split(order, firsts[1:]), ~np.isnan(x[order[firsts]])
         sizes = patterns.sum(1)
         for size in np.unique(sizes).tolist():
             probes, alike = self._probes(size), np.flatnonzero(sizes == size)
@@ -190,12 +191,6 @@ def _as_independent_ts(
     log_ratios += np.log(2 * math.pi / rate) / 2 - special.betaln(dof / 2, 0.5)
     offsets = np.copysign(np.sqrt(np.expm1(np.minimum(logs, _FARTHEST))), normals)
     return offsets, np.exp(log_ratios.sum(1))
-
-
-def _rows_by_pattern(missing: Bool[NDArray, "N D"]) -> list[Int[NDArray, " n"]]:
-    packed = np.packbits(missing, axis=1)
-    order = np.lexsort(packed.T)
-    return np.split(order, 1 + np.flatnonzero(np.diff(packed[order], axis=0).any(1)))
 
 
 def _look_up(

@@ -32,13 +32,18 @@ class Regressions(NamedTuple):
     sds: Float[Array, "M K"]
 
 
+def sort_by_pattern(missing: Bool[NDArray, "N D"]) -> tuple[Int[NDArray, " N"], NDArray]:
+    """Row numbers with equal patterns together, and where among them each pattern begins."""
+    packed = np.ascontiguousarray(np.packbits(missing, axis=1))
+    order = np.lexsort(packed.T)
+    return order, np.flatnonzero(np.r_[True, (packed[order[1:]] != packed[order[:-1]]).any(1)])
+
+
 def group_by_pattern(
     missing: Bool[NDArray, "N D"], block_sizes: list[int]
 ) -> tuple[Int[NDArray, "blocks B"], Gaps]:
     """Row numbers (-1 pads) and gaps of each block, for the cheapest of the block sizes."""
-    packed = np.ascontiguousarray(np.packbits(missing, axis=1))
-    order = np.lexsort(packed.T)
-    firsts = np.flatnonzero(np.r_[True, (packed[order[1:]] != packed[order[:-1]]).any(1)])
+    order, firsts = sort_by_pattern(missing)
     sizes = np.diff(firsts, append=len(order))
     size = min(block_sizes, key=lambda b: (-(-sizes // b)).sum() * (b + _BLOCK_OVERHEAD_ROWS))
     n_blocks = -(-sizes // size)
