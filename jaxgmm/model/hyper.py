@@ -151,7 +151,7 @@ def draw_dof(
     # Steps of all sizes, as the right one shrinks with the number of columns.
     spare = spare_dof(structure, prior, hyper) * jnp.exp(3 * (2 * uniforms[0] - 1) ** 3)
     dofs = stored(jnp.stack([hyper.dof, structure.width(n_columns) + 1 + spare]))
-    logs = components.groups.sum() * log_peak(structure, dofs, n_columns)
+    logs = components.groups.sum() * stored(log_peak(structure, dofs, n_columns))
     logs -= dofs / 2 * stored(dispersion(structure, hyper, components))
     is_inside = (spare >= 1) & (spare <= prior.most_spare_dof)
     accepted = is_inside & (jnp.log(uniforms[1]) < logs[1] - logs[0])
@@ -178,7 +178,7 @@ def dispersion(structure: Structure, hyper: Hyper, components: Components) -> Fl
     factors = 1.0 if hyper.factors is None else hyper.factors
     losses = factors * small_sum(components.precisions * variances) - components.log_determinants
     losses -= small_sum(jnp.log(variances)) + len(variances) * (1 + stored(log(factors)))
-    return small_sum(jnp.where(components.groups, losses, 0))
+    return jnp.where(components.groups, losses, 0).sum()
 
 
 def log_normalisers(structure: Structure, prior: StandardPrior, hyper: Hyper) -> Float[Array, " G"]:

@@ -7,13 +7,14 @@ by (key, stream, index), so it does not depend on how rows or chains are split i
 
 import enum
 import math
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.arrays import select, stored, take
 from jaxgmm.numerics.lanes import lanewise
 from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Float, Int
@@ -21,6 +22,7 @@ from jaxgmm.shapes import Array, Float, Int
 Key = Int[Array, "2"]
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_GROUP = 8
 
 
 class Stream(enum.IntEnum):
@@ -120,39 +122,58 @@ def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, A
     """Logs of Gamma(shapes, 1) draws, then `count` normals, then `count` uniforms.
 
     Marsaglia and Tsang's method accepts or rejects a normal for each gamma. The other draws ride
-    in the same loop, since every copy of the generator takes long to compile. The logs stay
+    along, since every copy of the generator takes long to compile. The logs stay
     finite however small the shape.
     """
     size = len(shapes)
     boosted = shapes < 1
     centres = jnp.where(boosted, shapes + 1, shapes) - 1 / 3
-    lanes = jnp.concatenate([centres.astype(jnp.float32), np.full(count, 1e30, np.float32)])
-    words = [jnp.broadcast_to(word, lanes.shape) for word in key]
-    normals, uniforms = _accept(*words, lax.iota(jnp.uint32, len(lanes)), lanes)
+    # These lanes always pass, and fill the last of `_retry`'s groups.
+    others = np.full(count + -(size + count) % _GROUP, 1e30, np.float32)
+    lanes = stored(jnp.concatenate([centres.astype(jnp.float32), others]))
+    inputs = *jnp.broadcast_arrays(*key, lax.iota(jnp.uint32, len(lanes))), lanes
+    normals, uniforms = take(
+        _retry(*_attempt(*inputs, Stream.GAMMA), *inputs), np.s_[: size + count]
+    )
     roots = 1 + (normals[:size] * lax.rsqrt(9 * lanes[:size])).astype(shapes.dtype)
     boost = jnp.where(boosted, jnp.log(uniforms[:size]) / shapes, 0)
     return stored(log(centres * roots**3) + boost), normals[size:], uniforms[size:]
 
 
 @lanewise
-def _accept(first: Array, second: Array, index: Array, centres: Array) -> tuple[Array, Array]:
-    """For each lane, the first normal that passes, and an independent uniform."""
+def _retry(normals: Array, ratios: Array, *lanes: Array) -> tuple[Array, Array]:
+    """Repeat `_attempt` on the lanes that failed. As few do, a round takes one from each group."""
+    size = len(normals)
+    places = lax.iota(jnp.int32, size).reshape(_GROUP, -1)
 
-    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        stream, normals, spare = carry
-        high, low = threefry((first, second), index, stream)
-        z = _gaussian(_open_unit(high), _open_unit(low >> 11, 21))
-        t = z * lax.rsqrt(9 * centres)
-        # log(1 + t) less its first three terms, which cancel in float32 when t is small.
-        series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t * (1 / 8)))))
-        direct = jnp.log(1 + t) - t * (1 - t * (1 / 2 - t * (1 / 3)))
-        chance = jnp.exp(3 * centres * jnp.where(abs(t) < 0.1, series, direct))
-        # Given that the test passes, this ratio is again uniform.
-        ratio = _open_unit((high & 511) << 11 | low & 2047, 20) / chance
-        pending = spare >= 1
-        # A NaN shape must end the loop, and will show in the result.
-        ratio = jnp.where(jnp.isnan(centres), 0.5, jnp.where(t > -1, ratio, 2))
-        return stream + 1, jnp.where(pending, z, normals), jnp.where(pending, ratio, spare)
+    def first_failed(ratios: Array) -> Int[Array, " groups"]:
+        return reduce(jnp.minimum, jnp.where(ratios >= 1, places, size))
 
-    start = (jnp.uint32(Stream.GAMMA), jnp.zeros_like(centres), jnp.ones_like(centres))
-    return lax.while_loop(lambda carry: (carry[2] >= 1).any(), attempt, start)[1:]
+    def retry(carry: tuple) -> tuple:
+        place, stream, results = carry
+        retried = _attempt(*(a.at[place].get(mode="clip") for a in lanes), stream + 1)
+        results = select(places == place, retried, results)
+        following = first_failed(results[1])
+        return following, jnp.where(following == place, stream + 1, first_stream), results
+
+    first_stream = jnp.full(size // _GROUP, Stream.GAMMA, jnp.uint32)
+    results = normals.reshape(places.shape), ratios.reshape(places.shape)
+    start = first_failed(results[1]), first_stream, results
+    normals, ratios = lax.while_loop(lambda carry: carry[0].min() < size, retry, start)[2]
+    return normals.ravel(), ratios.ravel()
+
+
+def _attempt(
+    first: Array, second: Array, index: Array, centres: Array, stream: Array
+) -> tuple[Array, Array]:
+    """A normal, and a ratio that is below 1 if it passes. Given that, the ratio is uniform."""
+    high, low = _bits((first, second), stream, index)
+    z = stored(_gaussian(_open_unit(high), _open_unit(low >> 11, 21)))
+    t = z * lax.rsqrt(9 * centres)
+    # log(1 + t) less its first three terms, which cancel in float32 when t is small.
+    series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t * (1 / 8)))))
+    direct = jnp.log(1 + t) - t * (1 - t * (1 / 2 - t * (1 / 3)))
+    chance = jnp.exp(3 * centres * jnp.where(abs(t) < 0.1, series, direct))
+    ratio = _open_unit((high & 511) << 11 | low & 2047, 20) / chance
+    # A NaN shape must end the loop, and will show in the result.
+    return z, stored(jnp.where(jnp.isnan(centres), 0.5, jnp.where(t > -1, ratio, 2)))
