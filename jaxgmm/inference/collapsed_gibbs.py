@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,7 +18,7 @@ from jaxgmm.model.allocation import Given
 from jaxgmm.model.columns import Columns
 from jaxgmm.model.hyper import draw_concentration
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import CENTRED, Arithmetic, rounding_error
+from jaxgmm.model.precision import CENTRED, TOLERANCE, Arithmetic, rounding_error
 from jaxgmm.model.prior import Hyper
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.statistics import Statistics
@@ -27,7 +26,8 @@ from jaxgmm.model.student import Blocks
 from jaxgmm.model.table import Table
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
-from jaxgmm.numerics.lanes import lanewise
+from jaxgmm.numerics.lanes import any_in_batch, lanewise
+from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.shapes import Array, Float, Int
 
 
@@ -147,8 +147,9 @@ class CollapsedGibbs(Sampler):
 
         Statistics are rebuilt from the rows before, after, and whenever a removal would cancel.
         """
-        structure = self.structure
+        structure, prior = self.structure, prior_of(problem)
         first_new, stop = (len(state.labels),) * 2 if span is None else span
+        bounds = None if span is None else (first_new, stop)
         blocks = Blocks.of(structure, problem.data.blocks.rows.shape[1] - 1)
         scan = lanewise(partial(scan_rows, blocks, arithmetic.odds_dtype))
         constants = self._constants(key, blocks, problem, state.hyper)
@@ -158,15 +159,27 @@ class CollapsedGibbs(Sampler):
             statistics, log_likelihood, _ = rows.pass_over_rows(
                 structure, arithmetic, state.parameters, problem, Given(swept.labels)
             )
-            clusters, typical = self._clusters(blocks, problem, state.hyper, statistics)
+            conditional = conjugate.update(structure, prior, state.hyper, problem.fixed, statistics)
+            typical = conjugate.expected(structure, conditional, problem.fixed)
             error = jnp.maximum(
                 swept.error, rounding_error(structure, arithmetic, problem, typical, statistics)
             )
-            bounds = None if span is None else (first_new, stop)
-            lanes = jax.tree.map(
-                lambda a: a[..., None], (row, swept.labels, clusters, constants, bounds)
-            )
-            next_row, labels, log_predictive = take(scan(*lanes), (..., 0))
+
+            def scan_on(rounding: Array | None) -> tuple[Array, Array, Array]:
+                clusters = self._clusters(blocks, constants, statistics, conditional, rounding)
+                arguments = row, swept.labels, clusters, constants, bounds
+                return take(scan(*take(arguments, (..., None))), (..., 0))
+
+            if constants.rounding is None or blocks.width == 1:
+                next_row, labels, log_predictive = scan_on(None)
+            else:  # unrounded values move a scale so little that the first order is exact enough
+                rounding = constants.rounding.ravel()
+                effect = small_sum(structure.precision_diagonal(typical.whitener) * rounding)
+                next_row, labels, log_predictive = lax.cond(
+                    any_in_batch(effect.max() > TOLERANCE / 10),
+                    partial(scan_on, rounding),
+                    partial(scan_on, None),
+                )
             log_predictive += swept.log_predictive
             return (
                 row < stop,
@@ -198,31 +211,35 @@ class CollapsedGibbs(Sampler):
             mean_variance=jnp.asarray(variance, x.dtype),
             dof=hyper.dof,
             log_normalisers=blocks.log_normaliser(dof + blocks.copies * jnp.arange(len(x) + 1)),
-            rounding=prior.rounding and self._rounding(problem).reshape(blocks.n_blocks, -1),
+            rounding=prior.rounding
+            and self.structure.pool_columns(prior.rounding.variance).reshape(blocks.n_blocks, -1),
         )
 
     def _clusters(
-        self, blocks: Blocks, problem: Problem, hyper: Hyper, statistics: Statistics
-    ) -> tuple[Clusters, Parameters]:
-        """The scan's starting values, and typical parameters by which to judge their rounding."""
-        structure, prior = self.structure, prior_of(problem)
-        conditional = conjugate.update(structure, prior, hyper, problem.fixed, statistics)
-        mean, _ = conjugate.prior_on_means(prior, hyper, problem.fixed)
-        scales = conditional.scale[None]
-        if prior.rounding is not None:
-            scales += structure.from_diagonal(np.c_[[0, 1]] * self._rounding(problem))[:, None]
-        whiteners = structure.whitener(scales)
-        logs = -2 / blocks.copies * structure.log_determinant(whiteners, mean.shape[1])
-        clusters = Clusters(
-            statistics.counts,
-            statistics.counts * (statistics.means - mean).T,
-            jnp.moveaxis(blocks.split(structure.precision(whiteners[-1])), 0, -1),
-            logs[-1],
-            prior.rounding and logs[-1] - logs[0],
-        )
-        return clusters, conjugate.expected(structure, conditional, problem.fixed)
+        self,
+        blocks: Blocks,
+        constants: Constants,
+        statistics: Statistics,
+        conditional: conjugate.Conditional,
+        rounding: Float[Array, " D"] | None,
+    ) -> Clusters:
+        """The scan's starting values, with `rounding` added to each scale once more."""
+        structure = self.structure
 
-    def _rounding(self, problem: Problem) -> Float[Array, " D"]:
-        rounding = prior_of(problem).rounding
-        assert rounding is not None
-        return self.structure.pool_columns(rounding.variance)
+        def factor(scale: Array) -> tuple[Array, Float[Array, " G"]]:
+            whitener = structure.whitener(scale)
+            log_root = structure.log_determinant(whitener, len(constants.mean))
+            return whitener, -2 / blocks.copies * log_root
+
+        whitener, log_determinant = _, plain = factor(conditional.scale)
+        if rounding is not None:
+            whitener, log_determinant = factor(
+                conditional.scale + structure.from_diagonal(rounding)
+            )
+        return Clusters(
+            statistics.counts,
+            statistics.counts * (statistics.means.T - constants.mean),
+            jnp.moveaxis(blocks.split(structure.precision(whitener)), 0, -1),
+            log_determinant,
+            None if rounding is None else log_determinant - plain,
+        )

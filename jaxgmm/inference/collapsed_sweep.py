@@ -1,6 +1,5 @@
 """The row-by-row scan of collapsed Gibbs. Every array ends in an axis L of chains."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -28,11 +27,12 @@ class Clusters(NamedTuple):
     sums: Float[Array, "D K L"]
     """Of the rows' offsets from the prior mean."""
     inverse_scale: Float[Array, "blocks width width G L"]
-    """With the rounding variance of one more row, so that a candidate's update has rank one."""
     log_determinant: Float[Array, "G L"]
-    """Of that scale, summed over the blocks."""
+    """Of the scale, summed over the blocks."""
     log_growth: Float[Array, "G L"] | None
-    """How much of it is due to that one more rounding variance."""
+    """If given, the scale holds the rounding variance of one more row, so that a candidate's update
+    has rank one, and this much of the log determinant is due to it. Otherwise rounding counts as
+    part of a row's distance: exactly in blocks of width 1, and to first order in wider ones."""
 
 
 class Constants(NamedTuple):
@@ -55,6 +55,7 @@ class _View(NamedTuple):
     shrink: Float[Array, "K L"]
     solved: Float[Array, "blocks copies width K L"]
     distances: Float[Array, "blocks K L"]
+    """The share by which the row would raise each determinant."""
 
 
 def scan_rows(
@@ -89,7 +90,7 @@ def scan_rows(
         clusters, stretch = _rescale(clusters, leaving, view, dtype)
         further, last = _add_rounding(clusters, leaving, constants, dtype)
         clusters = clusters._replace(log_growth=further.log_growth)
-        unsafe = first | last | _cancels(stretch)
+        unsafe = first | last | _any(_cancels(stretch) | _is_coarse(clusters, leaving, constants))
 
         if _is_shared(clusters):
             view = _view(blocks, clusters, constants, offsets)
@@ -134,8 +135,29 @@ def _view(blocks: Blocks, clusters: Clusters, constants: Constants, offsets: Arr
     variance = constants.mean_variance / (1 + clusters.counts * constants.mean_variance)
     residuals = (offsets - variance * clusters.sums).reshape(*blocks, *variance.shape)
     solved = small_sum(clusters.inverse_scale[:, None] * residuals[:, :, None], 3)
+    if blocks.width > 1:  # or each entry of its outer product would repeat the sums
+        solved = stored(solved)
     shrink = 1 / (1 + variance)
-    return _View(shrink, solved, shrink * small_sum(small_sum(solved * residuals, 2), 1))
+    distances = shrink * small_sum(small_sum(solved * residuals, 2), 1)
+    if constants.rounding is not None and clusters.log_growth is None:
+        distances += _rounding_distances(clusters, constants.rounding)
+    return _View(shrink, solved, distances)
+
+
+def _rounding_distances(clusters: Clusters, rounding: Array) -> Float[Array, "blocks G L"]:
+    inverse = clusters.inverse_scale
+    return sum(inverse[:, j, j] * rounding[:, j, None] for j in range(inverse.shape[1]))
+
+
+def _is_coarse(
+    clusters: Clusters, leaving: Float[Array, "K L"], constants: Constants
+) -> Bool[Array, "blocks K L"]:
+    """Whether the cluster that a row left is now too tight for the first order."""
+    is_exact = clusters.log_growth is not None or clusters.inverse_scale.shape[1] == 1
+    if constants.rounding is None or is_exact:
+        return np.False_
+    sizes = constants.dof + _pool(clusters, clusters.counts)
+    return -leaving * sizes * _rounding_distances(clusters, constants.rounding) > TOLERANCE
 
 
 def _rescale(
@@ -143,12 +165,16 @@ def _rescale(
 ) -> tuple[Clusters, Float[Array, "blocks K L"]]:
     """Add or remove the row by Sherman and Morrison's formula; also old over new determinant."""
     growth = change * view.distances
-    outer = small_sum(view.solved[:, :, :, None] * view.solved[:, :, None], 1)
     stretch = 1 / (1 + growth)
-    update = (change * view.shrink * stretch)[:, None, None] * outer
+    if view.solved.shape[2] == 1:  # the distance says it all, rounding included
+        inverse = clusters.inverse_scale * (1 / (1 + _pool(clusters, growth)))[:, None, None]
+    else:
+        outer = small_sum(view.solved[:, :, :, None] * view.solved[:, :, None], 1)
+        update = (change * view.shrink * stretch)[:, None, None] * outer
+        inverse = clusters.inverse_scale - _pool(clusters, update)
     log_ratio = small_sum(_log1p(growth.astype(dtype)), 0)
     clusters = clusters._replace(
-        inverse_scale=clusters.inverse_scale - _pool(clusters, update),
+        inverse_scale=inverse,
         log_determinant=clusters.log_determinant + _pool(clusters, log_ratio),
     )
     return clusters, stretch
@@ -169,18 +195,13 @@ def _add_rounding(
         growth = variance * linalg.entry(column, j, -2)
         scaled = (variance / (1 + growth))[:, None] * column
         inverse -= scaled[:, :, None] * column[:, None]
-        return stored(inverse), linalg.with_entry(growths, j, -2, growth)
+        if isinstance(j, int):  # unrolled steps would each repeat those before them
+            inverse = stored(inverse)
+        return inverse, linalg.with_entry(growths, j, -2, growth)
 
     own = stored(small_sum(is_own * clusters.inverse_scale, -2))
     width = own.shape[1]
-    rough = own, added * own.reshape(len(own), width * width, -1)[:, :: width + 1]
-    exact = partial(linalg.for_each_row, width, add_column, rough)
-    if width <= 2:
-        inverse, growths = exact()
-    else:  # unrounded values move a scale so little that the first order is exact enough
-        sizes = constants.dof + small_sum(is_own * _pool(clusters, clusters.counts), 0)
-        is_slight = (sizes * abs(rough[1]).sum((0, 1))).max() < TOLERANCE / 10
-        inverse, growths = lax.cond(is_slight, lambda: rough, exact)
+    inverse, growths = linalg.for_each_row(width, add_column, (own, jnp.zeros_like(own[:, 0])))
     growths = stored(growths)
     log_ratio = stored(small_sum(small_sum(_log1p(growths.astype(dtype)), 0), 0))
     clusters = clusters._replace(
@@ -188,12 +209,15 @@ def _add_rounding(
         log_determinant=clusters.log_determinant + is_own * log_ratio,
         log_growth=jnp.where(is_own > 0, sign * log_ratio, clusters.log_growth),
     )
-    return clusters, _cancels(1 / (1 + growths))
+    return clusters, _any(_cancels(1 / (1 + growths)))
 
 
-def _cancels(stretch: Float[Array, "_ _ L"]) -> Bool[Array, " L"]:
-    is_fine = (stretch > 0) & (stretch <= 1 / _LEAST_REMAINING_SHARE[stretch.dtype.name])
-    return small_sum(small_sum((~is_fine).astype(np.float32), 0), 0) > 0
+def _cancels(stretch: Float[Array, "..."]) -> Bool[Array, "..."]:
+    return ~((stretch > 0) & (stretch <= 1 / _LEAST_REMAINING_SHARE[stretch.dtype.name]))
+
+
+def _any(flags: Bool[Array, "_ _ L"]) -> Bool[Array, " L"]:
+    return small_sum(small_sum(flags.astype(np.float32), 0), 0) > 0
 
 
 def _log_predictive(
