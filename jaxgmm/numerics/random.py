@@ -133,7 +133,7 @@ def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, A
     lanes = stored(jnp.concatenate([centres.astype(jnp.float32), others]))
     inputs = *jnp.broadcast_arrays(*key, lax.iota(jnp.uint32, len(lanes))), lanes
     normals, uniforms = take(
-        _retry(*_attempt(*inputs, Stream.GAMMA), *inputs), np.s_[: size + count]
+        _retry(*_attempt(Stream.GAMMA, *inputs), *inputs), np.s_[: size + count]
     )
     roots = 1 + (normals[:size] * lax.rsqrt(9 * lanes[:size])).astype(shapes.dtype)
     boost = jnp.where(boosted, jnp.log(uniforms[:size]) / shapes, 0)
@@ -151,7 +151,7 @@ def _retry(normals: Array, ratios: Array, *lanes: Array) -> tuple[Array, Array]:
 
     def retry(carry: tuple) -> tuple:
         place, stream, results = carry
-        retried = _attempt(*(a.at[place].get(mode="clip") for a in lanes), stream + 1)
+        retried = _attempt(stream + 1, *(a.at[place].get(mode="clip") for a in lanes))
         results = select(places == place, retried, results)
         following = first_failed(results[1])
         return following, jnp.where(following == place, stream + 1, first_stream), results
@@ -164,7 +164,7 @@ def _retry(normals: Array, ratios: Array, *lanes: Array) -> tuple[Array, Array]:
 
 
 def _attempt(
-    first: Array, second: Array, index: Array, centres: Array, stream: Array
+    stream: Array, first: Array, second: Array, index: Array, centres: Array
 ) -> tuple[Array, Array]:
     """A normal, and a ratio that is below 1 if it passes. Given that, the ratio is uniform."""
     high, low = _bits((first, second), stream, index)
