@@ -29,6 +29,21 @@ def test_default_calls_find_the_clusters(name):
         assert fit.log_likelihood == pytest.approx(log_density(fit, x).sum(), abs=1e-3 * len(x))
 
 
+@pytest.mark.slow
+def test_more_search_keeps_the_cultivars():
+    x, labels = untidy.WIDE["wine"](None)
+    for options in [{"seed": seed} for seed in range(3, 12)] + [{"effort": 25}]:
+        assert adjusted_rand_score(labels, gm.fit(x, 3, **options).predict(x)) >= 0.9, options
+
+
+def test_a_regularised_fit_says_when_it_ran_out_of_steps():
+    x = np.r_[np.zeros(100), blobs([20, 20.5, 21], 100)[:, 0]]
+    with pytest.warns(gm.ConvergenceWarning, match="max_iter=1 "):
+        fit = gm.fit(x, 3, max_iter=1)
+    assert fit.regularised and not fit.converged
+    assert gm.fit(x, 3).converged
+
+
 def test_a_point_mass_is_regularised_and_leaves_the_other_component_as_it_is():
     x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
     fit, result = gm.fit(x, 2), gm.select(x, range(1, 4))

@@ -47,9 +47,10 @@ class Variational(MomentumEM):
         counts = statistics.counts
         used = counts > _NEGLIGIBLE_COUNT
         # A start's parameters do not lean on the prior, so the first step goes the whole way.
-        hyper = hyper_modes.climb(
+        learned = hyper_modes.climb(
             structure, prior, state.hyper, old, used, counts, state.n_iter > 0
         )
+        hyper = learned._replace(concentration=prior.initial.concentration)  # never learned here
         bound = conjugate.log_marginal(structure, prior, hyper, fixed, statistics)
         bound += hyper_modes.log_mass(structure, prior, hyper, counts)
         entropy = totals.log_normaliser + problem.data.log_volume
@@ -62,7 +63,7 @@ class Variational(MomentumEM):
         posterior = conjugate.update(structure, prior, hyper, fixed, statistics)
         new = conjugate.expected(structure, posterior, fixed)
         new = new._replace(log_weights=self._log_weights(posterior, hyper, fixed))
-        return Update(new, hyper, totals.log_normaliser, bound, bound - state.objective, entropy)
+        return Update(new, learned, totals.log_normaliser, bound, bound - state.objective, entropy)
 
     def settled(self, ahead: Parameters, problem: Problem) -> Parameters:
         return ahead.replace_fixed(problem.fixed._replace(log_weights=None))

@@ -18,7 +18,7 @@ FACTOR_SHAPE = 2.0
 """Of the Gamma prior, with mean 1, on each component's own factor."""
 NO_CONCENTRATION = 1e-300
 """Keeps a component from ever gaining a row."""
-_TYPICAL_MEAN_PRECISION, _TYPICAL_OWN_MEAN_PRECISION = 0.1, 0.5
+_TYPICAL_MEAN_PRECISION = 0.1
 _TYPICAL_TOTAL_CONCENTRATION = 0.1
 _RELATIVE_ROUNDING = np.float64(1e-11)
 """Float64 cannot hold a component much narrower than this share of its distance from the rest."""
@@ -176,7 +176,9 @@ def standard_prior(
     learned = prior.mean_precision is None and "means" not in fixed
     mean_precision: Array = np.float64(prior.mean_precision or _TYPICAL_MEAN_PRECISION)
     if learned and learns_scale:  # so that one far component does not loosen the rest
-        mean_precision = np.full(n_components, _TYPICAL_OWN_MEAN_PRECISION)
+        # Its mode then stays under 1. A component that merges clusters lies near the default
+        # mean, which came from the rows, and would otherwise gain by that in every column.
+        mean_precision = np.full(n_components, HYPER_SHAPE / n_columns)
     learns_concentration = prior.concentration is None and "weights" not in fixed
     concentration = prior.concentration
     if concentration is None:

@@ -111,7 +111,11 @@ class Fitting:
         listed = sorted(sound, key=lambda run: (run != best, -polished.states.objective[run]))
         optima = self._listed(polished, [sound[run] for run in listed], listed)
         if best is None:
-            optima.insert(0, (yield from self._regularised(search, stage, ranked, votes[0])))
+            top, state = take((ranked, states), slice(1))
+            if not search.is_whole:
+                top = state = yield from search.climb_on(search.whole, Starts.of(top))
+            bound = top.objective[0]
+            optima.insert(0, (yield from self._regularised(search, stage, state, votes[0])))
         return Fitted(optima, float(np.quantile(found.shortfalls, 0.5, method="higher")), bound)
 
     def _sound_optima(
@@ -147,26 +151,25 @@ class Fitting:
                 there = yield from search.climb_on(search.exact, take(ends, [0]), 1)
                 best = 0 if there.objective[0] > states.objective[0] - policy.SAME_BASIN else None
             return best, ranked.objective[0]
-        if len(rivals) < 2 and not self.needs_bound:
+        if len(rivals) < (1 if self.needs_bound else 2):
             return best, np.nan
-        if not rivals:
-            judged = yield from search.climb_on(search.whole, take(Starts.of(ranked), [0]))
-            return None, judged.objective[0]
         # The ranking on all rows was cut short, so judge the runs again where they ended.
         judged = yield from search.climb_on(search.whole, ends, 3)
         highest = search.scores(judged).argmax()
         return rivals[highest], judged.objective[highest]
 
     def _regularised(
-        self, search: Search, stage: Stage, states: EMState, votes: int
+        self, search: Search, stage: Stage, state: EMState, votes: int
     ) -> Work[Optimum]:
-        settled = yield from search.settle(take(states, slice(1)))
+        max_iter = self.max_iter if self.tol > 0 else None
+        settled = yield from search.climb_on(search.exact, Starts.of(state), max_iter)
         scored = yield from climbs.polish(
             stage, self._estimates(search, settled), Limits(0, 0), False
         )
         (optimum,) = self._listed(scored, [votes], [0])
+        converged = self.tol > 0 and settled.status[0] == Status.CONVERGED
         return optimum._replace(
-            is_empty=is_empty(settled)[0], converged=self.tol > 0, regularised=True
+            is_empty=is_empty(settled)[0], converged=converged, regularised=True
         )
 
     def _has_odd_weights(self) -> bool:

@@ -106,7 +106,6 @@ class Search:
         states = yield from self._climb(self.sample, Starts.of(states), LONG)
         states, votes = self.leaders(states, votes, self.wave.n_optima)
         shortfalls = (ends.max() - ends) * self.task.total_weight / self._weight(self.sample)
-        own = own._replace(hyper=_for_stage(self.whole, own.hyper))
         found = Found(states, votes, concatenate(guesses), own, shortfalls)
         return found if self.is_whole else (yield from self._rank_on_all_rows(found, rng))
 
@@ -129,7 +128,7 @@ class Search:
         stopping = self.final._replace(max_iter=max_iter or self.final.max_iter)
         return (yield from self._climb(stage, starts, stopping))
 
-    def scores(self, states: EMState) -> Float[NDArray, "..."]:
+    def scores(self, states: EMState) -> Float[NDArray, " C"]:
         """The bound, and the policy's preference; but a stated scale or a sparse prior is taken at
         its word."""
         assert self.problem.prior is not None and states.entropy is not None
@@ -216,7 +215,6 @@ class Search:
         states, votes = take((found.states, found.votes), slice(policy.MOST_FINALISTS))
         count, may_change_count = len(votes), self.is_sparse or is_empty(states).any()
         if count <= policy.N_SURVIVORS and not may_change_count:  # the caller goes on with all
-            states = states._replace(hyper=_for_stage(self.whole, states.hyper))
             return found._replace(states=states, votes=votes)
         states = yield from self.climb_on(self.whole, Starts.of(states))
         states, votes = self.leaders(states, votes, count)
@@ -231,7 +229,6 @@ class Search:
         return found._replace(states=states, votes=votes, shortfalls=shortfalls)
 
     def _climb(self, stage: Stage, starts: Starts, stopping: Stopping) -> Work[EMState]:
-        starts = starts._replace(hyper=_for_stage(stage, starts.hyper))
         tol = stopping.tol(self._weight(stage))
         states = yield from climbs.climb(stage, starts, Limits(stopping.max_iter, tol))
         return agreed(states, self.task.devices)
@@ -259,10 +256,3 @@ def _evenly_weighted(problem: Problem) -> Problem:
     return problem._replace(
         prior=problem.prior._replace(initial=initial._replace(concentration=raised))
     )
-
-
-def _for_stage(stage: Stage, hyper: Hyper | None) -> Hyper:
-    """With that stage's concentration, which the search does not learn."""
-    assert stage.problem.prior is not None and hyper is not None
-    own = stage.problem.prior.initial.concentration
-    return hyper._replace(concentration=repeat(own, len(hyper.dof)))

@@ -1,7 +1,9 @@
 """Proposals that move whole components, which the steps of a climb cannot.
 
 A move takes an empty component, or frees one by a merge, and gives it half of another component
-(Ueda et al., 2000) or a spot where the rows are denser than the mixture says.
+(Ueda et al., 2000) or a spot where the rows are denser than the mixture says. Where a
+covariance has few rows for its entries, each row holds its own component, so a move can also lend
+doubtful rows to their second choice.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,9 +18,9 @@ from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.problem import Problem
 from jaxgmm.model.table import Table
-from jaxgmm.numerics.arrays import stack
+from jaxgmm.numerics.arrays import stack, take
 from jaxgmm.search.policy import N_NEIGHBOURS, N_SITES
-from jaxgmm.shapes import Bool, Float, NDArray
+from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 _EMPTY = -1e4
 
@@ -29,8 +31,9 @@ def is_empty(states: EMState) -> Bool[NDArray, "... K"]:
 
 
 class Sites(NamedTuple):
-    """Small Gaussians, each fitted to the neighbours of one row."""
+    """The rows, and small Gaussians that are each fitted to the neighbours of one of them."""
 
+    rows: Float[NDArray, "N D"]
     log_weights: Float[NDArray, " M"]
     means: Float[NDArray, "M D"]
     variances: Float[NDArray, "M D"]
@@ -48,7 +51,7 @@ class Sites(NamedTuple):
         means = (shares * x[near]).sum(1)
         variances = (shares * (x[near] - means[:, None]) ** 2).sum(1)
         variances += problem.columns.resolution**2 / 12
-        return cls(np.log(masses / weights.sum()), means, variances)
+        return cls(x, np.log(masses / weights.sum()), means, variances)
 
 
 class Moves:
@@ -64,6 +67,11 @@ class Moves:
         log_weights[self.occupied] = np.log(state.counts[self.occupied] / state.counts.sum())
         self.parameters = state.parameters._replace(log_weights=log_weights)
         self.is_shared = len(state.parameters.whitener) < len(log_weights)
+        assert state.hyper is not None
+        n_columns = sites.rows.shape[1]
+        self.dof = state.hyper.dof + structure.pool_counts(state.counts, n_columns)
+        usual_count = np.median(state.counts[self.occupied])
+        self.holds_rows = not self.is_shared and usual_count < 2 * structure.n_features(n_columns)
 
     def propose(
         self, count: int, stride: int, may_empty: bool, may_rearrange: bool
@@ -73,6 +81,7 @@ class Moves:
         kinds: list[Callable[..., None]] = [partial(self._fill, stride)]
         kinds *= bool(len(self.empty) or (may_rearrange and can_merge))
         kinds += [self._empty] * (may_empty and can_merge)
+        kinds += [self._lend] * bool(may_rearrange and can_merge and self.holds_rows)
         if not kinds:
             return None
         turns = self.rng.permutation(np.resize(np.arange(len(self.occupied)), count))
@@ -112,6 +121,15 @@ class Moves:
                 self._split(proposal, parent, freed)
             else:
                 self._birth(proposal, site, freed)
+
+    def _lend(self, proposal: Parameters, number: int, _: int) -> None:
+        """Widen covariances as if they held these rows too, so that the next step is impartial."""
+        rows, takers = take(self._doubtful, slice(round(2 ** self.rng.uniform(0, 4.5))))
+        for k in np.unique(takers).tolist():
+            added = self._outer(self.sites.rows[rows[takers == k]] - proposal.means[k]).sum(0)
+            added *= self.structure.multiplicity(proposal.means.shape[1]) / self.dof[k]
+            covariance = self.structure.covariance(proposal.whitener[k])
+            self._set_covariance(proposal.whitener, [k], covariance + added)
 
     def _merge(self, proposal: Parameters, taken: set[int], skip: int) -> tuple[int, int] | None:
         def allowed() -> Iterator[tuple[int, int]]:
@@ -188,6 +206,17 @@ class Moves:
         own = self.sites.log_weights - np.log(self.sites.variances).sum(1) / 2
         order = np.argsort(logsumexp(joint, 1) - own)
         return list(zip(order.tolist(), joint.argmax(1)[order].tolist(), strict=True))
+
+    @cached_property
+    def _doubtful(self) -> tuple[Int[NDArray, " N"], Int[NDArray, " N"]]:
+        """Rows and their second choices, by how little they would lose there once taken in."""
+        distances = squared_distances(self.structure, self.parameters, self.sites.rows)
+        peaks = self.parameters.log_weights - self._log_volumes
+        is_own = (peaks - distances / 2).argmax(1)[:, None] == np.arange(len(peaks))
+        taken_in = peaks - distances / (1 + ~is_own * distances / self.dof) / 2
+        others = np.where(is_own, -np.inf, taken_in)
+        order = np.argsort(taken_in[is_own] - others.max(1))
+        return order, others.argmax(1)[order]
 
     @cached_property
     def _pairs(self) -> list[tuple[int, int]]:

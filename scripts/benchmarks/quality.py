@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 
 def real_cases(settings: Settings) -> Iterator[Case]:
-    """Five-fold cross-validation on each table's complete rows."""
+    """Five-fold cross-validation on each table's complete rows, once for each repeat."""
     import pandas as pd
 
     for file, label, columns, n_components in REAL[: 1 if settings.tiny else None]:
@@ -55,20 +55,21 @@ def real_cases(settings: Settings) -> Iterator[Case]:
         x = frame.iloc[:, columns].dropna()
         labels = label and pd.factorize(frame[label][x.index])[0]
         x = x.to_numpy(float)
-        folds = np.random.default_rng(settings.seed).permutation(len(x)) % 5
+        rng = np.random.default_rng(settings.seed)
         splits = [
             Split(x[folds != f], x[folds == f], labels[folds == f] if label else None)
+            for folds in (rng.permutation(len(x)) % 5 for _ in range(settings.repeats))
             for f in range(5)
         ]
         yield Case(file.removesuffix(".csv"), n_components, splits)
 
 
 def simulated_cases(settings: Settings) -> Iterator[Case]:
-    """Five tables of each size, from random mixtures whose clusters overlap a little."""
+    """Five tables of each size for each repeat, from random mixtures that overlap a little."""
     sizes = itertools.product((40, 150, 600, 3000), [(1, 2), (2, 3), (2, 5), (5, 4), (12, 3)])
     for n_rows, (n_columns, n_components) in itertools.islice(sizes, 1 if settings.tiny else None):
         shape, splits = (n_rows + 2000, n_columns, n_components), []
-        for number in range(5):
+        for number in range(5 * settings.repeats):
             seed = [settings.seed, *shape, number]
             x, labels = tools.labelled_clusters(shape, seed, spread=4 / n_columns**0.5)
             splits.append(Split(x[:n_rows], x[n_rows:], labels[n_rows:]))
