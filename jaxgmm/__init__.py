@@ -4,12 +4,10 @@ from importlib import import_module
 from types import ModuleType
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
-from jaxgmm.api.batches import fit_many, sample_many
 from jaxgmm.api.calls import fit, sample
+from jaxgmm.api.kernels import EM, BlockedGibbs, CollapsedGibbs
+from jaxgmm.api.many import fit_many, sample_many
 from jaxgmm.api.selecting import evidence, select
-from jaxgmm.inference.blocked_gibbs import BlockedGibbs
-from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs
-from jaxgmm.inference.em import EM
 from jaxgmm.model.prior import Prior
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.loading import load

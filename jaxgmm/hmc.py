@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 from numpyro import distributions as dist
 
-from jaxgmm.model import validation
+from jaxgmm.data import validation
 from jaxgmm.shapes import NDArray
 
 PriorFunction = Callable[[], tuple[Any, Any, Any]]

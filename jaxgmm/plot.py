@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.mixtures import Mixtures
-from jaxgmm.results.model import Model
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.results.selection import CRITERIA, Selection
 from jaxgmm.shapes import Float, NDArray
@@ -18,10 +18,11 @@ from jaxgmm.shapes import Float, NDArray
 _MOST_POINTS, _MOST_DRAWS, _MOST_CHAINS, _MOST_PAIRS = 5000, 1000, 16, 10
 _MASSES = (0.99, 0.9, 0.7, 0.4)
 _INK = "0.15"
+_NOISE_COLOUR = (0.8, 0.8, 0.8)
 
 
 def density(
-    model: Model,
+    model: Distribution,
     x: Any = None,
     *,
     ax: Axes | None = None,
@@ -84,7 +85,9 @@ def density(
     return ax
 
 
-def clusters(model: Model, x: Any = None, *, ax: Axes | None = None, n_draws: int = 20) -> Axes:
+def clusters(
+    model: Distribution, x: Any = None, *, ax: Axes | None = None, n_draws: int = 20
+) -> Axes:
     """Two columns coloured by membership, with each component's 90% ellipse.
 
     For a posterior, the ellipses of `n_draws` single draws show the uncertainty.
@@ -100,7 +103,7 @@ def clusters(model: Model, x: Any = None, *, ax: Axes | None = None, n_draws: in
     return ax
 
 
-def pairs(model: Model, x: Any = None, *, fig: Figure | None = None) -> Figure:
+def pairs(model: Distribution, x: Any = None, *, fig: Figure | None = None) -> Figure:
     """Each column's density, and below them each pair's rows and ellipses."""
     size = model.n_features
     if size > _MOST_PAIRS:
@@ -209,12 +212,12 @@ def _name_axes(ax: Axes, horizontal: str, vertical: str) -> None:
     ax.spines[["top", "right"]].set_visible(False)
 
 
-def _lighter(model: Model, n_draws: int = _MOST_DRAWS) -> Model:
+def _lighter(model: Distribution, n_draws: int = _MOST_DRAWS) -> Distribution:
     is_long = isinstance(model, Mixtures) and model.n_chains * model.n_draws > n_draws
     return model.thinned(n_draws) if is_long else model  # type: ignore[attr-defined]
 
 
-def _some_rows(model: Model, x: Any) -> Float[NDArray, "N D"]:
+def _some_rows(model: Distribution, x: Any) -> Float[NDArray, "N D"]:
     if x is None:
         return np.empty((0, model.n_features))
     rows = model.read_rows(x)
@@ -225,7 +228,7 @@ def _some_rows(model: Model, x: Any) -> Float[NDArray, "N D"]:
     )
 
 
-def _limits(model: Model, rows: NDArray) -> Float[NDArray, "2 D"]:
+def _limits(model: Distribution, rows: NDArray) -> Float[NDArray, "2 D"]:
     """Around the rows if there are any: a vague prior's empty components reach absurdly far."""
     if not np.isfinite(rows).any(0).all() or not (np.nanmax(rows, 0) > np.nanmin(rows, 0)).all():
         ends = np.quantile(model.simulate(4000, seed=0), [0.005, 0.1, 0.9, 0.995], axis=0)
@@ -239,8 +242,10 @@ def _palette(count: int) -> Float[NDArray, "K 3"]:
     return colours[np.arange(count) % len(colours)]
 
 
-def _colours(model: Model, rows: NDArray) -> Float[NDArray, "N 3"]:
-    return np.clip(_lighter(model).predict_proba(rows) @ _palette(model.n_components), 0, 1)
+def _colours(model: Distribution, rows: NDArray) -> Float[NDArray, "N 3"]:
+    probabilities = _lighter(model).predict_proba(rows)
+    palette = np.vstack([_palette(model.n_components), _NOISE_COLOUR])
+    return np.clip(probabilities @ palette[: probabilities.shape[1]], 0, 1)
 
 
 def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
@@ -254,7 +259,7 @@ def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
     )
 
 
-def _contours(ax: Axes, model: Model, rows: NDArray) -> None:
+def _contours(ax: Axes, model: Distribution, rows: NDArray) -> None:
     model = _lighter(model)
     simulated = model.simulate(4000, seed=0)
     scores = model.log_density(simulated)
@@ -276,14 +281,20 @@ def _contours(ax: Axes, model: Model, rows: NDArray) -> None:
     )
 
 
-def _ellipses(ax: Axes, model: Model, n_draws: int) -> None:
+def _ellipses(ax: Axes, model: Distribution, n_draws: int) -> None:
     draws = model.as_mixtures(n_draws) if isinstance(model, Mixtures) else [model]
     angles = np.linspace(0, 2 * np.pi, 100)
-    circle = np.sqrt(-2 * np.log(0.1)) * np.array([np.cos(angles), np.sin(angles)])
+    circle = np.array([np.cos(angles), np.sin(angles)])
     style: dict[str, Any] = {"lw": 0.7, "alpha": 0.4} if len(draws) > 1 else {"lw": 1.8}
     for draw in draws:
         for k, colour in enumerate(_palette(model.n_components)):
             if draw.weights[k] > 0.02 / model.n_components:
-                variances, directions = np.linalg.eigh(draw.covariances[k])
+                variances, directions = np.linalg.eigh(draw.scales[k])
+                variances *= _squared_radius(draw.degrees_of_freedom[k])
                 outline = draw.means[k, :, None] + directions * np.sqrt(abs(variances)) @ circle
                 ax.plot(*outline, color=colour, **style)
+
+
+def _squared_radius(dof: float) -> float:
+    """Of the circle that holds 90% of a standard t in two columns."""
+    return 2 * np.log(10) if np.isinf(dof) else dof * np.expm1(2 * np.log(10) / dof)

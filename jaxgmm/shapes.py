@@ -1,19 +1,19 @@
-"""Array annotations in the jaxtyping style, such as ``Float[Array, "K D"]``.
+"""Array annotations, such as ``Float[Array, "K D"]``. They are jaxtyping's, and tests check them.
 
 Axis names: C chains, S draws, N rows, B rows of one block, K components, D columns,
-F features, G covariance groups (K, or 1 when tied).
+E = 1 + D, F features,
+G covariance groups (K, or 1 when tied), V variances of one covariance that can differ.
 """
 
-from typing import Annotated as Bool
-from typing import Annotated as Float
-from typing import Annotated as Int
 from typing import Any, TypeAlias
 
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Integer as Int
 
-# The model layer's arithmetic runs on JAX arrays, tracers and NumPy arrays alike.
+# The model's arithmetic runs on JAX arrays, tracers and NumPy arrays alike.
 Array: TypeAlias = Any
 NDArray: TypeAlias = np.ndarray
 PyTree: TypeAlias = Any
 
-__all__ = ["Array", "Bool", "Float", "Int", "NDArray", "PyTree"]
+__all__ = ["Array", "Bool", "Float", "Int", "NDArray", "PyTree", "Shaped"]

@@ -11,11 +11,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api import calls
-from jaxgmm.inference.em import EM
-from jaxgmm.model.validation import as_choice, as_count, as_floats
+from jaxgmm.data.validation import as_choice, as_count, as_floats
+from jaxgmm.model.structures import STRUCTURES
+from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
-from jaxgmm.results.model import Model
 from jaxgmm.shapes import Float, Int, NDArray
 
 _SEEDING = {
@@ -60,7 +60,7 @@ class _Estimator(DensityMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _model(self) -> Model:
+    def _model(self) -> Distribution:
         raise NotImplementedError
 
     def _read(self, X: Any, fitting: bool = False, reset: bool = False) -> Float[NDArray, "N D"]:
@@ -168,8 +168,12 @@ class GaussianMixture(_Estimator):
         return float(-2 * self.score_samples(X).sum() + 2 * self._n_parameters())
 
     def _n_parameters(self) -> int:
-        em = EM(self.n_components, covariance_type=self.covariance_type)
-        return em.n_parameters(np.shape(self.means_)[1])
+        count, n_columns = np.shape(self.means_)
+        return (
+            count * (1 + n_columns)
+            - 1
+            + STRUCTURES[self.covariance_type].n_parameters(count, n_columns)
+        )
 
     def _model(self) -> Mixture:
         check_is_fitted(self, "means_")
@@ -255,6 +259,6 @@ class GibbsGaussianMixture(_Estimator):
         self._set_parameters(average.weights, average.means, average.covariances)
         return self
 
-    def _model(self) -> Model:
+    def _model(self) -> Distribution:
         check_is_fitted(self, "posterior_")
         return self.posterior_

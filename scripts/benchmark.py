@@ -4,10 +4,10 @@ import argparse
 import platform
 
 import jax
-from benchmarks import core, device, features, modes, quality, samplers, survey
+from benchmarks import core, device, families, features, modes, quality, samplers, survey
 from benchmarks.tools import Settings
 
-from jaxgmm.model.tiling import cpu_count
+from jaxgmm.runtime.threads import cpu_count
 
 SECTIONS = [
     core.gibbs,
@@ -15,6 +15,7 @@ SECTIONS = [
     core.whole,
     core.scaling,
     core.faithful,
+    families.families,
     samplers.collapsed,
     samplers.hmc,
     modes.reliability,

@@ -1,10 +1,17 @@
-"""Most of the tests' time is compilation, so workers and subprocesses share it for one run."""
+"""Tests run with array shapes checked, and with JAX's strict dtype and rank promotion."""
 
 import os
 import tempfile
 
+from jaxtyping import install_import_hook
+
+os.environ.setdefault("JAX_NUMPY_DTYPE_PROMOTION", "strict")
+os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
+install_import_hook("jaxgmm", "shape_checks.checked")
+
 
 def pytest_configure(config):
+    """Most of the tests' time is compilation, so workers and subprocesses share it for one run."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

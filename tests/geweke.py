@@ -4,19 +4,21 @@ import jax
 import numpy as np
 from scipy import special, stats
 
-from jaxgmm.model.allocation import Expected
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import DOUBLE
-from jaxgmm.model.prior import Hyper, Rounding
-from jaxgmm.model.problem import Modes
-from jaxgmm.model.rows import pass_over_rows
-from jaxgmm.numerics.arrays import take
+from jaxgmm.model.standard_prior import Hyper, Rounding
+from jaxgmm.model.target import Modes, Target
+from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.rows.allocation import Expected
+from jaxgmm.rows.arithmetic import DOUBLE
+from jaxgmm.rows.passes import pass_over_rows
 
 N_ROWS, N_COLUMNS, N_COMPONENTS, N_COPIES = 5, 2, 3, 6000
+BOX = 6.0
 
 
-def _draw_prior(rng, prior, covariance_type):
+def _draw_prior(rng, model):
     """By the definitions in docs/model.md, with SciPy."""
+    prior, weights, covariance_type = model.prior, model.weights, model.structure.name
     is_dense, size = covariance_type in ("full", "tied"), (N_COPIES, N_COMPONENTS)
     width = N_COLUMNS if is_dense else 1
     dof = np.full(N_COPIES, prior.initial.dof)
@@ -42,14 +44,23 @@ def _draw_prior(rng, prior, covariance_type):
     noise = rng.normal(size=(N_COPIES, N_COMPONENTS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(whitener), noise)[..., 0]
     means = prior.mean + offsets / np.sqrt(mean_precision).reshape(N_COPIES, -1, 1)
-    concentration = np.tile(prior.initial.concentration, (N_COPIES, 1))
-    if prior.concentration_rate is not None:
-        concentration = (
-            rng.exponential(1 / prior.concentration_rate, (N_COPIES, 1)) + 0 * concentration
-        )
+    concentration = np.tile(weights.concentration, (N_COPIES, 1))
+    if weights.rate is not None:
+        concentration = rng.exponential(1 / weights.rate, (N_COPIES, 1)) + 0 * concentration
     log_weights = special.log_softmax(stats.loggamma(concentration).rvs(random_state=rng), axis=1)
     hyper = Hyper(concentration, mean_precision, scale, dof, factors)
-    return Parameters(log_weights, means, whitener), hyper
+    return Parameters(log_weights, means, whitener, _draw_family(rng, model)), hyper
+
+
+def _draw_family(rng, model):
+    tails = stats.gamma(2, scale=10)
+    values = {
+        "degrees_of_freedom": tails.ppf(rng.uniform(tails.cdf(0.5), 1, (N_COPIES, N_COMPONENTS))),
+        "noise_weight": rng.random(N_COPIES),
+        "noise_bounds": np.tile([[-BOX], [BOX]], (N_COPIES, 1, N_COLUMNS)),
+    }
+    family = model.components.family
+    return type(family)(**{name: values[name] for name in vars(family)})
 
 
 def _dense(whitener):
@@ -63,7 +74,38 @@ def _draw_rows(rng, parameters):
     chosen = np.arange(N_COPIES)[:, None], labels
     noise = rng.normal(size=(N_COPIES, N_ROWS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(parameters.whitener)[chosen], noise)[..., 0]
-    return parameters.means[chosen] + offsets
+    values = vars(parameters.family)
+    if "degrees_of_freedom" in values:
+        dof = values["degrees_of_freedom"][chosen]
+        offsets /= np.sqrt(rng.chisquare(dof) / dof)[..., None]
+    is_noise = rng.random((N_ROWS, N_COPIES)) < values.get("noise_weight", 0)
+    return np.where(
+        is_noise.T[..., None],
+        rng.uniform(-BOX, BOX, offsets.shape),
+        parameters.means[chosen] + offsets,
+    )
+
+
+def _is_outside(x, parameters, missing):
+    """Noise is a generative model only within its box, so the test conditions on that."""
+    return ((abs(x) > BOX) & ~missing).any(-1) & hasattr(parameters.family, "noise_weight")
+
+
+def _draw_rows_inside(rng, parameters, missing):
+    x = _draw_rows(rng, parameters)
+    while (again := _is_outside(x, parameters, missing)).any():
+        x[again] = _draw_rows(rng, parameters)[again]
+    return x
+
+
+def _draw_prior_inside(rng, model, missing):
+    kept = []
+    while sum(len(hyper.dof) for _, hyper in kept) < N_COPIES:
+        drawn = parameters, _ = _draw_prior(rng, model)
+        kept.append(
+            take(drawn, ~_is_outside(_draw_rows(rng, parameters), parameters, missing).any(1))
+        )
+    return take(concatenate(kept), slice(N_COPIES))
 
 
 def _summaries(prior, parameters, hyper):
@@ -86,32 +128,38 @@ def _summaries(prior, parameters, hyper):
         np.round(precision[:, 0, 1] / np.sqrt(precision[:, 0, 0] * precision[:, 1, 1]), 12),
         offset[:, 0] * np.sqrt(mean_precision),
         offset[:, 1] * np.sqrt(mean_precision),
+        parameters.log_weights.max(1).round(10),
+        *(values.reshape(N_COPIES, -1)[:, 0] for values in vars(parameters.family).values()),
     ]
 
 
-def _with_modes(kernel, problem):
+def _with_modes(target):
     """Any mixtures will do as proposals, given their log-likelihoods."""
     means = np.array([[[-2.0, 0], [0, 1], [2, -1]], [[0, -3], [1, 1], [-1, 4]]])
-    modes = Parameters(np.log([[0.5, 0.3, 0.2]] * 2), means, np.tile(np.eye(2) / 3, (2, 3, 1, 1)))
-    scores = jax.vmap(lambda m: pass_over_rows(kernel.structure, DOUBLE, m, problem, Expected())[2])
-    return jax.tree.map(jax.numpy.asarray, problem._replace(modes=Modes(modes, scores(modes))))
+    weights = [[0.8, 0.15, 0.05], [0.5, 0.3, 0.2]]
+    modes = Parameters(np.log(weights), means, np.tile(np.eye(2) / 3, (2, 3, 1, 1)))
+    scores = jax.vmap(lambda m: pass_over_rows(target, DOUBLE, m, Expected()).log_normaliser)
+    return jax.tree.map(jax.numpy.asarray, target._replace(modes=Modes(modes, scores(modes))))
 
 
-def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15, floor=False):
+def smallest_p_value(kernel, missing=None, jumps=False, n_rounds=15, floor=False, sweep=None):
     """Run many copies from exact prior draws, then compare them with fresh prior draws."""
     rng = np.random.default_rng(0)
     template = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [5, 6]], float)
-    problem = kernel.prepare(template if gaps is None else np.where(gaps, np.nan, template))
+    missing, sweep = (
+        np.zeros(template.shape, bool) if missing is None else missing,
+        sweep or kernel.algorithm,
+    )
+    model, data, _ = kernel.prepare(np.where(missing, np.nan, template)).target
     # Intervals are no generative model; enumeration tests them.
-    prior = problem.prior._replace(rounding=Rounding(np.zeros(N_COLUMNS)))
+    model = model.with_prior(rounding=Rounding(np.zeros(N_COLUMNS)))
     if floor:  # as in files of format 1
-        initial = prior.initial._replace(mean_precision=np.float64(0.1), factors=None)
-        prior = prior._replace(initial=initial, most_spare_dof=None, scale_floor=np.full(2, 0.3))
-    problem = problem._replace(prior=prior)
-    parameters, hyper = _draw_prior(rng, problem.prior, kernel.covariance_type)
+        initial = model.prior.initial._replace(mean_precision=np.float64(0.1), factors=None)
+        model = model.with_prior(initial=initial, most_spare_dof=None, scale_floor=np.full(2, 0.3))
+    parameters, hyper = _draw_prior_inside(rng, model, missing)
     # Where each cell of the table lies among the prepared rows.
-    cells = problem.columns.units.standardise(template)
-    prepared = np.asarray(problem.data.blocks.rows)[:, 1:]
+    cells = data.columns.units.standardise(template)
+    prepared = np.asarray(data.blocks.rows)[:, 1:]
     places = [
         np.nonzero(np.isclose(prepared[:, j, :, None], cells[:, j])) for j in range(N_COLUMNS)
     ]
@@ -119,32 +167,30 @@ def smallest_p_value(kernel, gaps=None, jumps=False, n_rounds=15, floor=False):
     @jax.jit
     @jax.vmap
     def step(key, parameters, hyper, rows, n_sweeps):
-        own = problem._replace(
-            data=problem.data._replace(blocks=problem.data.blocks._replace(rows=rows))
-        )
-        own = _with_modes(kernel, own) if jumps else own
-        state = kernel.first_state(key, parameters, own)._replace(hyper=hyper, n_sweeps=n_sweeps)
-        state, _ = kernel.advance(key, state, own, DOUBLE)
+        own = Target(model, data._replace(blocks=data.blocks._replace(rows=rows)))
+        own = _with_modes(own) if jumps else own
+        state = sweep.init(key, parameters, own)._replace(hyper=hyper, n_sweeps=n_sweeps)
+        state, _ = sweep.step(key, state, own, DOUBLE)
         if not hasattr(state, "labels"):
             return state.parameters, state.hyper
         # Collapsed Gibbs draws the parameters before the learned prior, so they pair across steps.
-        return kernel.advance(~key, state, own, DOUBLE)[0].parameters, state.hyper
+        return sweep.step(~key, state, own, DOUBLE)[0].parameters, state.hyper
 
     for turn in range(n_rounds):
-        x = _draw_rows(rng, parameters)
-        rows = np.repeat(problem.data.blocks.rows[None], N_COPIES, axis=0)
+        x = _draw_rows_inside(rng, parameters, missing)
+        rows = np.repeat(data.blocks.rows[None], N_COPIES, axis=0)
         for j, (block, position, row) in enumerate(places):
-            observed = problem.data.blocks.rows[block, 0, position] > 0
-            observed &= True if gaps is None else ~gaps[row, j]
+            observed = data.blocks.rows[block, 0, position] > 0
+            observed &= ~missing[row, j]
             rows[:, block[observed], 1 + j, position[observed]] = x[:, row[observed], j]
         keys = rng.integers(2**32, size=(N_COPIES, 2), dtype=np.uint32)
         n_sweeps = np.full(N_COPIES, 7 * (jumps and turn % 3 > 0), np.int32)  # 7: all moves are due
         with jax.enable_x64(True):
             parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, n_sweeps))
-        if jumps and problem.kinds is None:  # jumps are between partitions, in a set labelling
+        if jumps and model.exchangeable is None:  # jumps are between partitions, in a set labelling
             orders = rng.random((N_COPIES, N_COMPONENTS)).argsort(1)
             parameters, own = take((parameters, hyper.own), (np.arange(N_COPIES)[:, None], orders))
             hyper = hyper.with_own(own)
-    reached = _summaries(problem.prior, parameters, hyper)
-    fresh = _summaries(problem.prior, *_draw_prior(rng, problem.prior, kernel.covariance_type))
+    reached = _summaries(model.prior, parameters, hyper)
+    fresh = _summaries(model.prior, *_draw_prior_inside(rng, model, missing))
     return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

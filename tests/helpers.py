@@ -19,7 +19,7 @@ def load(file, columns=None):
         path = Path(os.environ.get("JAXGMM_DATA", DATA)) / file
     if not path.exists():
         pytest.skip(f"{file} is not distributed; see tests/data/README.md")
-    header = path.read_text().splitlines()[0].split(",")
+    header = path.read_text().splitlines()[0].replace('"', "").split(",")
     indices = columns and [header.index(column) for column in columns]
     return np.genfromtxt(path, delimiter=",", skip_header=1, usecols=indices, ndmin=2)
 

@@ -16,7 +16,8 @@ from helpers import (
 )
 
 import jaxgmm as gm
-from jaxgmm.inference.methods import METHODS
+from jaxgmm.kernels.blocked import BlockedSweep
+from jaxgmm.runs.samplers import METHODS
 
 RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
 
@@ -41,13 +42,13 @@ def test_matches_enumeration_in_six_columns():
 
 def test_enumeration_catches_stale_variances(monkeypatch):
     @dataclass(frozen=True)
-    class Stale(gm.BlockedGibbs):
+    class Stale(BlockedSweep):
         """Draws the labels with fixed variances, not the sampled ones."""
 
-        def advance(self, key, state, problem, arithmetic):
+        def step(self, key, state, target, arithmetic):
             whitener = jnp.broadcast_to(1.5 * jnp.eye(2), state.parameters.whitener.shape)
             stale = state._replace(parameters=state.parameters._replace(whitener=whitener))
-            new, info = super().advance(key, stale, problem, arithmetic)
+            new, info = super().step(key, stale, target, arithmetic)
             return new, info._replace(parameters=state.parameters)
 
     monkeypatch.setitem(METHODS, "blocked", Stale)
@@ -65,25 +66,25 @@ def test_geweke_with_the_prior_of_format_1():
 
 
 @dataclass(frozen=True)
-class Miscounted(gm.BlockedGibbs):
+class Miscounted(BlockedSweep):
     """Lets empty components into the shapes, but not into the rates."""
 
-    def draw_noise(self, key, prior, learned, like, counts):
-        return super().draw_noise(key, prior, learned, like, counts + 1e-9)
+    def draw_variates(self, key, model, learned, like, counts):
+        return super().draw_variates(key, model, learned, like, counts + 1e-9)
 
 
 @dataclass(frozen=True)
-class Unscaled(gm.BlockedGibbs):
+class Unscaled(BlockedSweep):
     """Judges the degrees of freedom as if no component had a factor of its own."""
 
-    def draw_dof(self, key, prior, old, parameters, counts):
-        plain = super().draw_dof(key, prior, old._replace(factors=None), parameters, counts)
+    def draw_dof(self, key, model, old, parameters, counts):
+        plain = super().draw_dof(key, model, old._replace(factors=None), parameters, counts)
         return plain._replace(factors=old.factors)
 
 
-@pytest.mark.parametrize("kernel", [Miscounted, Unscaled])
-def test_geweke_catches_a_wrong_update_of_the_learned_prior(kernel):
-    assert geweke.smallest_p_value(kernel(3)) < 1e-8
+@pytest.mark.parametrize("sweep", [Miscounted, Unscaled])
+def test_geweke_catches_a_wrong_update_of_the_learned_prior(sweep):
+    assert geweke.smallest_p_value(gm.BlockedGibbs(3), sweep=sweep()) < 1e-8
 
 
 @pytest.mark.parametrize(

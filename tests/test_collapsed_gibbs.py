@@ -5,8 +5,8 @@ import pytest
 from helpers import blobs, z_scores
 
 import jaxgmm as gm
-from jaxgmm.inference import collapsed_sweep
-from jaxgmm.numerics import programs
+from jaxgmm.kernels import collapsed_sweep
+from jaxgmm.runtime import programs
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,7 @@ def test_agrees_with_blocked_gibbs_under_a_vague_prior():
     x = gm.Mixture([0.1, 0.4, 0.2, 0.3], [-4, 0, 4, 5], [1, 1.96, 1.44, 1]).simulate(100, seed=0)
     options = {
         "prior": gm.Prior.normal_gamma(0, 0.05, 0.05, 0.05),
-        "n_chains": 32,
+        "n_chains": 64,
         "n_warmup": 1000,
         "n_draws": 500,
         "thin": 4,

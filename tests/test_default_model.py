@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import jaxgmm as gm
-from jaxgmm.inference.kernel import Kernel
-from jaxgmm.model.prior import Rounding
-from jaxgmm.model.resolution import survey
+from jaxgmm.data.resolution import survey
+from jaxgmm.model.options import Options
+from jaxgmm.model.standard_prior import Rounding
 from jaxgmm.numerics.special import digamma, log_gamma
 
 WHOLE = np.array([[0, 0], [0, 0], [0, 3], [1, 3], [2, 6], [2, 6]], float)
@@ -28,14 +28,13 @@ RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 300}
 @pytest.fixture
 def intervals_under_a_stated_scale(monkeypatch):
     """Which enumeration can integrate out."""
-    make_problem = Kernel.make_problem
+    build = Options.build
 
-    def with_rounding(self, *arguments):
-        problem = make_problem(self, *arguments)
-        rounding = Rounding(ROUNDING / problem.columns.units.scale**2)
-        return problem._replace(prior=problem.prior._replace(rounding=rounding))
+    def with_rounding(self, columns, *arguments, **keywords):
+        rounding = Rounding(ROUNDING / columns.units.scale**2)
+        return build(self, columns, *arguments, **keywords).with_prior(rounding=rounding)
 
-    monkeypatch.setattr(Kernel, "make_problem", with_rounding)
+    monkeypatch.setattr(Options, "build", with_rounding)
 
 
 @pytest.mark.usefixtures("intervals_under_a_stated_scale")

@@ -14,12 +14,15 @@ import pytest
 from helpers import blobs
 
 import jaxgmm as gm
-from jaxgmm.inference.loop import run_steps
-from jaxgmm.inference.methods import sampler_type
-from jaxgmm.inference.task import Task
-from jaxgmm.model.precision import SINGLE
-from jaxgmm.model.reading import read_table
-from jaxgmm.numerics.programs import Program
+from jaxgmm.data.reading import read_table
+from jaxgmm.kernels.em import EMStep
+from jaxgmm.model.options import Options
+from jaxgmm.numerics.arrays import repeat
+from jaxgmm.rows.arithmetic import SINGLE
+from jaxgmm.runs.samplers import METHODS, create_run
+from jaxgmm.runtime.loop import run_steps
+from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.run import Run
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +52,7 @@ def finish(*processes):
             process.kill()
 
 
-@pytest.mark.parametrize("spread", ["chains", "rows"])
+@pytest.mark.parametrize("spread", ["chains", "collapsed", "rows"])
 def test_three_devices(spread):
     finish(launch("devices.py", spread, n_devices=3))
 
@@ -61,23 +64,23 @@ def test_two_hosts():
     finish(*(launch("hosts.py", rank, port, n_devices=2) for rank in range(2)))
 
 
-@pytest.mark.parametrize("method", ["em", "blocked", "gaps", "collapsed", "hmc"])
+@pytest.mark.parametrize("method", ["em", "blocked", "missing", "t", "collapsed", "hmc"])
 def test_cuda_lowering_has_no_tf32_and_no_callback(method):
     x = blobs([np.zeros(6), np.full(6, 4)])
-    x[0, 0] = np.nan if method == "gaps" else 0
+    x[0, 0] = np.nan if method == "missing" else 0
     table = read_table(x)
-    options = {"covariance_type": "full", "prior": None}
-    kernel = (
-        gm.EM(2)
-        if method == "em"
-        else sampler_type(method.replace("gaps", "blocked")).create(2, table, 10, {}, **options)
-    )
-    runner = Task.create(kernel, table).stage(4).driver
-    keys = np.zeros((4, 2), np.uint32)
+    if method == "em":
+        run = Run.create(EMStep(), Options(2), table)
+    else:
+        options = {"family": "t", "noise": True} if method == "t" else {}
+        name = method if method in METHODS else "blocked"
+        run = create_run(name, table, 10, n_components=2, prior=None, **options)
+    target, keys = run.stage(4).driver.target, np.zeros((4, 2), np.uint32)
     with jax.enable_x64(True):
-        states = jax.eval_shape(jax.vmap(kernel.init, (0, None)), keys, runner.problem)
-        loop = jax.jit(partial(run_steps, kernel, SINGLE, 8, None))
-        traced = loop.trace((states, keys), runner.problem, np.zeros(4, np.int32), np.float64(0))
+        begin = jax.vmap(run.algorithm.init, (0, 0, None))
+        states = jax.eval_shape(begin, keys, repeat(run.model.blank(), 4), target)
+        loop = jax.jit(partial(run_steps, run.algorithm, SINGLE, 8, None, None))
+        traced = loop.trace((states, keys), target, np.zeros(4, np.int32), np.float64(0))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line and "f32>" in line]
     assert len(products) >= 2 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)

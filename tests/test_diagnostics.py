@@ -12,7 +12,7 @@ from scipy import signal
 import jaxgmm as gm
 from jaxgmm.analysis.convergence import assess
 from jaxgmm.analysis.partitions import LOSSES
-from jaxgmm.search.chains import Ancestry
+from jaxgmm.search.chains import Agreement
 
 THREE = blobs([0, 10, 20])
 
@@ -24,7 +24,7 @@ def joined(*posts):
     )
     trace = posts[0]._trace
     return gm.Posterior(
-        posts[0]._job,
+        posts[0]._run,
         trace._replace(draws=draws, checkpoint=trace.checkpoint._replace(states=states)),
     )
 
@@ -99,7 +99,9 @@ def test_a_trapped_chain_is_named():
     with pytest.warns(gm.ConvergenceWarning, match="Chains 2, 3 are trapped"):
         post.checked(100)
     assert "init unset" in post.diagnose().verdict
-    searched = gm.Posterior(post._job, post._trace._replace(ancestry=Ancestry(4, 4, np.arange(6))))
+    searched = gm.Posterior(
+        post._run, post._trace._replace(agreement=Agreement(4, 4, np.arange(6)))
+    )
     advised = re.search(r"init=post.draw\((\d), -1\)", searched.diagnose().verdict)
     again = gm.sample(x, 3, init=searched.draw(int(advised[1]), -1), **options)
     assert again.log_likelihood.mean() == pytest.approx(post.log_likelihood[0].mean(), abs=2)

@@ -6,11 +6,12 @@ from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_den
 from scipy import optimize, stats
 
 import jaxgmm as gm
-from jaxgmm.inference.batches import run_alone
-from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.task import Task
-from jaxgmm.model.reading import read_table
+from jaxgmm.data.reading import read_table
+from jaxgmm.kernels.momentum import MomentumEM
+from jaxgmm.model.options import Options
 from jaxgmm.runs.fitting import Fitting
+from jaxgmm.runtime.run import Run
+from jaxgmm.runtime.stages import run_alone
 from jaxgmm.search.policy import Policy
 
 START = gm.Mixture([0.2, 0.3, 0.5], [[2, 50], [3, 70], [4, 85]], 9 * np.eye(2))
@@ -166,9 +167,9 @@ def test_wide_rows_match_scikit_learn(covariance_type, n_columns):
 def test_momentum_climbs_steadily_to_a_fixed_point_in_far_fewer_steps():
     x = blobs([0, 1.5, 3.5], size=1000)
     first = gm.Mixture([0.2, 0.3, 0.5], [-1, 2, 3], [1, 1, 1])
-    task = Task.create(MomentumEM(3), read_table(x))
-    fitting = Fitting(task, np.zeros(2, np.uint32), Policy(), 2000, 1e-8, False)
-    fit = gm.Fit.from_optima(task, run_alone(fitting.run(task.read_start(first))).optima)
+    run = Run.create(MomentumEM(), Options(3), read_table(x))
+    fitting = Fitting(run, np.zeros(2, np.uint32), Policy(), 2000, 1e-8, False)
+    fit = gm.Fit.from_optima(run, run_alone(fitting.work(run.read_start(first))).optima)
     plain = gm.fit(x, 3, init=first, max_iter=20_000)
     assert fit.history[0] == pytest.approx(plain.history[0]) and fit.n_iter < plain.n_iter / 4
     assert fit.log_likelihood > plain.log_likelihood - 0.01

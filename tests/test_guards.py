@@ -14,7 +14,7 @@ import pytest
 from helpers import DATA
 
 import jaxgmm as gm
-from jaxgmm.model.reading import read_table
+from jaxgmm.data.reading import read_table
 from jaxgmm.numerics import memory
 from jaxgmm.results import archive
 

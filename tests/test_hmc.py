@@ -7,7 +7,7 @@ from helpers import REFERENCES, blobs, chain_densities, z_scores
 from numpyro import distributions as dist
 
 import jaxgmm as gm
-from jaxgmm.inference.numpyro_prior import read_function
+from jaxgmm.runs.prior_functions import read_function
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def assert_matches(post, reference):
 
 
 @some_divergences
-@pytest.mark.parametrize("covariance_type", ["full", "tied", "spherical"])
+@pytest.mark.parametrize("covariance_type", ["full", "tied", "diag", "spherical"])
 def test_matches_enumeration(covariance_type):
     post = gm.sample(exact.X, 2, covariance_type=covariance_type, prior=exact.PRIOR, **RUN)
     assert exact.Enumeration(exact.X, 2, exact.PRIOR, covariance_type).worst_z(post) < 4.5
@@ -102,7 +102,7 @@ def test_repeated_rows_under_a_wishart_are_flagged():
 
 def test_default_prior_agrees_with_blocked_gibbs():
     x = blobs([[0, 0], [5, 1]], size=30) * [1e4, 1e-3]
-    hmc, blocked = gm.sample(x, 2, **RUN | {"n_draws": 300}), gm.sample(x, 2, n_chains=256)
+    hmc, blocked = gm.sample(x, 2, **RUN), gm.sample(x, 2, n_chains=256)
     expected = chain_densities(blocked, x[::10])
     assert (
         z_scores(chain_densities(hmc, x[::10]), expected.mean(0), expected.std(0) / 16).max() < 4.5

@@ -4,7 +4,7 @@ import pytest
 from helpers import blobs
 
 import jaxgmm as gm
-from jaxgmm.numerics.programs import Program
+from jaxgmm.runtime.programs import Program
 
 X = blobs([[0, 0], [6, 6]], size=40)
 ONE_COLUMN = gm.Mixture([0.5, 0.5], [0, 1], [1, 1])

@@ -7,7 +7,7 @@ import pytest
 from helpers import blobs, faithful
 
 import jaxgmm as gm
-from jaxgmm.inference import loop
+from jaxgmm.runtime import loop
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +64,37 @@ def test_new_values_and_lengths_compile_nothing(monkeypatch):
     )
     assert post.n_draws == 3000
     assert gm.fit(blobs([1, 7], seed=1), 2, max_iter=777, tol=1e-7, seed=1).converged
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fixed": {"means": [[2, 55], [4, 80]]}},
+        {"prior": gm.Prior(5, [3, 70], 2, 9, [1, 50])},
+        {"covariance_type": "spherical", "family": "t", "noise": True},
+    ],
+    ids=["fixed", "prior", "form"],
+)
+def test_a_kernels_own_options_count_on_data_that_another_prepared(options, is_traced):
+    x, kernel = faithful(), gm.BlockedGibbs(2, **options)
+
+    def last_draw(data):
+        return kernel.unpack(run(kernel, jax.random.key(0), data, 3)[0].parameters, data)
+
+    with jax.enable_x64(True):
+        own = last_draw(kernel.prepare(x))
+        other = (jax.jit(last_draw) if is_traced else last_draw)(gm.EM(5).prepare(x))
+    for a, b in zip(own, other, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-3)
+
+
+def test_prepared_data_that_a_kernel_cannot_take_are_refused():
+    x, key = faithful(), jax.random.key(0)
+    with pytest.raises(ValueError, match="a sampler must read itself"):
+        gm.BlockedGibbs(2).init(key, gm.EM(2).prepare(x, sample_weight=np.full(272, 0.5)))
+    with pytest.raises(ValueError, match="the label 2"):
+        gm.EM(2).init(key, gm.EM(3).prepare(x, labels=np.arange(272) % 3))
+    x[0, 0] = np.nan
+    with pytest.raises(ValueError, match="missing values"):
+        gm.CollapsedGibbs(2).init(key, gm.EM(2).prepare(x))

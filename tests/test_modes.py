@@ -8,7 +8,8 @@ from benchmarks.modes import twenty_clusters
 from helpers import blobs, load
 
 import jaxgmm as gm
-from jaxgmm.inference import jumps
+from jaxgmm.kernels import jumps
+from jaxgmm.kernels.blocked import BlockedSweep
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +47,7 @@ def test_separate_modes_are_visited_in_proportion(method, concentration):
 
 
 def test_without_jumps_those_modes_are_not(monkeypatch):
-    monkeypatch.setattr(gm.BlockedGibbs, "can_jump", False)
+    monkeypatch.setattr(BlockedSweep, "traits", BlockedSweep().traits._replace(can_jump=False))
     post = gm.sample(GROUPS, 2, prior=TIGHT, n_chains=64, n_draws=150)
     narrow_on_the_left = (
         np.take_along_axis(

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxgmm as gm
-from jaxgmm.model.reading import in_column_order, read_table
+from jaxgmm.data.reading import in_column_order, read_table
 
 MEANS, COVARIANCE = np.array([[0.0, 10.0], [1.0, 20.0]]), np.array([[1.0, 0.5], [0.5, 4.0]])
 

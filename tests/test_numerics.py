@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
-from jaxgmm.model import products
-from jaxgmm.model.allocation import draw_labels, normalise
-from jaxgmm.model.covariance import STRUCTURES
+from jaxgmm.model.structures import STRUCTURES
 from jaxgmm.numerics import linalg, random
+from jaxgmm.rows import products
+from jaxgmm.rows.allocation import draw_labels
+from jaxgmm.rows.features import features_of
+from jaxgmm.rows.scores import normalise
 
 KEY = np.array([7, 11], np.uint32)
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -84,7 +86,7 @@ def test_extreme_uniforms_never_pick_an_impossible_label():
 def test_products_equal_those_with_written_out_features(covariance_type, way):
     structure, rng = STRUCTURES[covariance_type], np.random.default_rng(0)
     rows, shares = np.vstack([np.ones(7), rng.normal(size=(3, 7))]), rng.random((2, 7))
-    left, right = structure.pairs(3)
+    left, right = features_of(structure).pairs(3)
     features, coefficients = rows[left] * rows[right], rng.normal(size=(2, len(left)))
     if covariance_type == "tied":
         coefficients[1, 4:] = coefficients[0, 4:]

@@ -7,9 +7,10 @@ from scipy import special, stats
 import jaxgmm as gm
 from jaxgmm.analysis import outliers
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model.covariance import STRUCTURES
-from jaxgmm.model.parameters import Parameters, Units
-from jaxgmm.model.student import Students
+from jaxgmm.data.units import Units
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.predictive import Predictive
+from jaxgmm.model.structures import STRUCTURES
 
 pytestmark = pytest.mark.slow
 
@@ -61,10 +62,12 @@ def test_a_student_t_keeps_its_heavy_tail(covariance_type):
     structure, dof = STRUCTURES[covariance_type], 4.0
     whitener = structure.from_diagonal(np.ones((1, 1, 2)))
     parameters = Parameters(np.zeros((1, 1)), np.zeros((1, 1, 2)), whitener)
-    students = Students(parameters, np.ones((1, 1)), np.full((1, 1), dof + structure.width(2) - 1))
+    predictive = Predictive(
+        parameters, np.ones((1, 1)), np.full((1, 1), dof + structure.width(2) - 1)
+    )
     ensemble = Ensemble(structure, Units(np.zeros(2), np.ones(2)), parameters)
     t = np.array([0.5, 2, 10, 1e3, 1e7])
-    scores = outliers.scores(ensemble, np.c_[t * np.sqrt(2 / dof), NAN * t], students)
+    scores = outliers.scores(ensemble, np.c_[t * np.sqrt(2 / dof), NAN * t], predictive)
     np.testing.assert_allclose(scores, -np.log10(2 * special.stdtr(dof, -t)), atol=0.02)
 
 

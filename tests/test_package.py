@@ -1,17 +1,24 @@
 import ast
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
 from helpers import blobs
 
 import jaxgmm as gm
+from jaxgmm.kernels import requirements
+from jaxgmm.model.options import Options
 
 LAYERS = [
     "shapes",
     "numerics",
+    "data",
     "model",
-    "inference",
+    "rows",
+    "kernels",
+    "runtime",
     "search",
     "runs",
     "analysis",
@@ -51,3 +58,35 @@ def test_progress_bar_is_shown_on_request_only(capsys):
     assert not capsys.readouterr().err
     gm.sample(blobs([0, 5]), 2, n_draws=500, progress=True)
     assert "/1000" in capsys.readouterr().err
+
+
+def test_the_table_of_methods_is_true():
+    x, page = blobs([0, 5], size=10), (Path(__file__).parents[1] / "docs/methods.md").read_text()
+    uses = {
+        'family="t"': {"family": "t"},
+        "noise=True": {"noise": True},
+        "missing values": {"has_missing": True},
+        "sample_weight": {"extras": ["sample_weight"]},
+        "fixed covariances": {"fixed": {"covariances": 1}},
+        "a learned concentration": {"prior": gm.Prior(None)},
+        "rows on several hosts": {"spans_hosts": True},
+    }
+    table = {
+        cells[1].strip(" `"): [cell.strip() == "yes" for cell in cells[2:-1]]
+        for cells in (line.split("|") for line in page.splitlines() if "| yes |" in line)
+    }
+    assert set(table) == set(uses) == set().union(*requirements.LACKS.values())
+    for feature, options in uses.items():
+        facts = {"extras": [], "has_missing": False, "spans_hosts": False}
+        facts = {name: options.pop(name, value) for name, value in facts.items()}
+        for method, is_taken in zip(
+            ["em", "blocked", "collapsed", "hmc"], table[feature], strict=True
+        ):
+            with (
+                nullcontext()
+                if is_taken
+                else pytest.raises(ValueError, match=r"blocked|gm\.sample")
+            ):
+                requirements.require_options(method, Options(2, **options), **facts)
+    with pytest.raises(ValueError, match="cannot take noise=True"):
+        gm.sample(x, 2, method="hmc", noise=True)

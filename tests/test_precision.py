@@ -6,11 +6,14 @@ import pytest
 from helpers import COVARIANCE_TYPES, blobs, log_density
 
 import jaxgmm as gm
-from jaxgmm.inference import loop
-from jaxgmm.model import rows
-from jaxgmm.model.allocation import Expected
-from jaxgmm.model.precision import SINGLE, TOLERANCE, rounding_error
+from jaxgmm.model.given import read_start
 from jaxgmm.numerics.arrays import take
+from jaxgmm.rows.allocation import Expected
+from jaxgmm.rows.arithmetic import SINGLE, TOLERANCE
+from jaxgmm.rows.passes import pass_over_rows
+from jaxgmm.rows.rounding_bound import rounding_error
+from jaxgmm.rows.scores import make_scorer, score
+from jaxgmm.runtime import loop
 
 pytestmark = pytest.mark.slow
 
@@ -83,15 +86,15 @@ def test_the_bound_covers_float32s_real_error(n_rows, n_columns):
     kernel = gm.EM(2)
 
     @jax.jit
-    def single(problem, parameters):
+    def single(target, parameters):
         structure = kernel.structure
-        statistics, *_ = rows.pass_over_rows(structure, SINGLE, parameters, problem, Expected())
-        scorer = rows.make_scorer(structure, SINGLE, parameters)
-        joint = rows.score(structure, scorer, take(problem.data.blocks, 0)).log_joint
+        statistics, *_ = pass_over_rows(target, SINGLE, parameters, Expected())
+        scorer = make_scorer(structure, SINGLE, parameters)
+        joint = score(structure, scorer, take(target.data.blocks, 0)).gaussians.logs
         return (
             statistics,
             joint.max(0),
-            rounding_error(structure, SINGLE, problem, parameters, statistics),
+            rounding_error(target, SINGLE, parameters, statistics),
         )
 
     rng = np.random.default_rng(0)
@@ -106,12 +109,12 @@ def test_the_bound_covers_float32s_real_error(n_rows, n_columns):
             halves = np.split(x, 2)
             covariances = np.array([np.atleast_2d(np.cov(half.T, ddof=0)) for half in halves])
             truth = gm.Mixture([0.5, 0.5], [half.mean(0) for half in halves], covariances)
-            problem = kernel.prepare(x)
+            target = kernel.prepare(x).target
+            units = target.data.columns.units
             with jax.enable_x64(True):
                 statistics, scores, bound = jax.device_get(
-                    single(problem, kernel.read_start(truth, problem))
+                    single(target, read_start(truth, target.model, units))
                 )
-            units = problem.columns.units
             variances = (
                 np.diagonal(statistics.scatter, axis1=1, axis2=2) / statistics.counts[:, None]
             )
@@ -131,7 +134,7 @@ def test_a_finished_restart_keeps_its_score_when_others_return_to_float32():
 
 
 def test_the_cheapest_sufficient_arithmetic_is_used():
-    for separation, rung in [(5, 0), (1e3, 1), (1e9, 2)]:
+    for separation, level in [(5, 0), (1e3, 1), (1e9, 2)]:
         post = gm.sample(
             blobs([[0, 0], [separation, -separation]], size=2500),
             2,
@@ -139,7 +142,7 @@ def test_the_cheapest_sufficient_arithmetic_is_used():
             n_warmup=50,
             n_draws=5,
         )
-        assert (post._trace.checkpoint.rungs == rung).all()
+        assert (post._trace.checkpoint.levels == level).all()
 
 
 @pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")

@@ -6,11 +6,12 @@ from helpers import COVARIANCE_TYPES, blobs
 from scipy import special, stats
 
 import jaxgmm as gm
-from jaxgmm.analysis import predictive
+from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model.covariance import STRUCTURES
-from jaxgmm.model.parameters import Parameters, Units
-from jaxgmm.model.student import Students
+from jaxgmm.data.units import Units
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.predictive import Predictive
+from jaxgmm.model.structures import STRUCTURES
 
 pytestmark = pytest.mark.slow
 
@@ -27,16 +28,16 @@ def random_students(covariance_type, n_columns, separation=1.0):
     )
     dof = structure.width(n_columns) + rng.uniform(0, 30, (3, n_groups))
     units = Units(rng.normal(size=n_columns), rng.uniform(0.5, 2, n_columns))
-    return Ensemble(structure, units, parameters), Students(parameters, rng.random((3, 2)), dof)
+    return Ensemble(structure, units, parameters), Predictive(parameters, rng.random((3, 2)), dof)
 
 
-def by_scipy(ensemble, students, row):
+def by_scipy(ensemble, predictive, row):
     seen, structure = ~np.isnan(row), ensemble.structure
     weights, means, scales = ensemble.weights(), ensemble.means(), ensemble.covariances()
-    dofs = np.broadcast_to(students.dof, weights.shape) - structure.width(len(row)) + 1
+    dofs = np.broadcast_to(predictive.dof, weights.shape) - structure.width(len(row)) + 1
     logs = np.log(weights / len(weights))
     for i in np.ndindex(weights.shape) if seen.any() else ():
-        shape = scales[i][seen][:, seen] * (1 + students.mean_variance[i]) / dofs[i]
+        shape = scales[i][seen][:, seen] * (1 + predictive.mean_variance[i]) / dofs[i]
         offsets = (row - means[i])[seen]
         if structure.name == "diag":
             logs[i] += stats.t(dofs[i], scale=np.diag(shape) ** 0.5).logpdf(offsets).sum()
@@ -55,30 +56,32 @@ def by_scipy(ensemble, students, row):
     ],
 )
 def test_rows_with_gaps_get_the_marginal_of_each_t(covariance_type, n_columns, separation):
-    ensemble, students = random_students(covariance_type, n_columns, separation)
+    ensemble, predictive = random_students(covariance_type, n_columns, separation)
     rng = np.random.default_rng(1)
     x = ensemble.simulate(24, rng)[0]
     x[:2] *= [[100], [1e25]]
     x[4:][rng.random(x[4:].shape) < 0.4] = x[-1] = np.nan
-    expected = [by_scipy(ensemble, students, row) for row in x]
-    np.testing.assert_allclose(predictive.log_density(ensemble, x, students), expected, atol=1e-6)
+    expected = [by_scipy(ensemble, predictive, row) for row in x]
+    np.testing.assert_allclose(prediction.log_density(ensemble, x, predictive), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
 def test_wide_complete_rows(covariance_type):
-    ensemble, students = random_students(covariance_type, 70)
+    ensemble, predictive = random_students(covariance_type, 70)
     x = ensemble.simulate(4, np.random.default_rng(1))[0] * [[1], [1], [1], [1e6]]
-    expected = [by_scipy(ensemble, students, row) for row in x]
-    np.testing.assert_allclose(predictive.log_density(ensemble, x, students), expected, rtol=1e-10)
+    expected = [by_scipy(ensemble, predictive, row) for row in x]
+    np.testing.assert_allclose(
+        prediction.log_density(ensemble, x, predictive), expected, rtol=1e-10
+    )
 
 
 def test_long_runs_of_one_pattern_score_as_single_rows_do():
-    ensemble, students = random_students("full", 3)
+    ensemble, predictive = random_students("full", 3)
     x = ensemble.simulate(20_000, np.random.default_rng(1))[0]
     x[:9000, 0] = x[15_000:, 1:] = np.nan
     np.testing.assert_allclose(
-        predictive.log_density(ensemble, x, students)[::500],
-        predictive.log_density(ensemble, x[::500], students),
+        prediction.log_density(ensemble, x, predictive)[::500],
+        prediction.log_density(ensemble, x[::500], predictive),
     )
 
 

@@ -1,4 +1,4 @@
-"""Gaps, weights, known labels and DataFrames."""
+"""Pattern, weights, known labels and DataFrames."""
 
 import exact
 import geweke
@@ -171,7 +171,7 @@ def test_weights_are_repeat_counts_in_em(prior):
 
 @pytest.mark.parametrize("most_repeats", [0, 8], ids=["split", "written out"])
 def test_weighted_gibbs_matches_enumeration_of_repeated_rows(most_repeats, monkeypatch):
-    monkeypatch.setattr("jaxgmm.inference.sampler._MOST_REPEATS", most_repeats)
+    monkeypatch.setattr("jaxgmm.kernels.requirements._MOST_REPEATS", most_repeats)
     weights = [3, 0, 1, 2, 0, 2]
     post = gm.sample(
         exact.X, 2, prior=exact.PRIOR, sample_weight=weights, n_chains=128, n_draws=500

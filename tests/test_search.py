@@ -10,7 +10,7 @@ from sklearn.mixture import GaussianMixture as Peer
 from test_modes import GROUPS, TIGHT
 
 import jaxgmm as gm
-from jaxgmm.inference import driver
+from jaxgmm.runtime import driver
 from jaxgmm.search import climbs
 from jaxgmm.search.finder import Search
 
@@ -38,11 +38,11 @@ def test_a_costly_model_is_searched_under_the_users_prior(monkeypatch):
     def stop(self, start=None):
         raise StopAsyncIteration(self.sample)
 
-    monkeypatch.setattr(Search, "run", stop)
+    monkeypatch.setattr(Search, "find", stop)
     with pytest.raises(StopAsyncIteration) as caught:
         gm.fit(blobs(np.zeros((1, 55)), size=9000), 16, prior=gm.Prior(dof=70, scale=3))
     stage = caught.value.args[0]
-    assert stage.kernel.covariance_type == "full" and stage.problem.prior.initial.dof == 70
+    assert stage.model.structure.name == "full" and stage.model.prior.initial.dof == 70
 
 
 def test_no_step_is_taken_from_a_searched_start_whatever_the_size():
@@ -127,14 +127,14 @@ def test_the_predictive_does_not_depend_on_the_number_of_chains():
 
 
 def test_ctrl_c_while_leaving_out_is_raised(monkeypatch):
-    advance = driver._Run.advance
+    advance = driver._Advance.group
 
     def interrupted(self, step, stop, group):
         if stop > 1100:
             raise KeyboardInterrupt
         return advance(self, step, stop, group)
 
-    monkeypatch.setattr(driver._Run, "advance", interrupted)
+    monkeypatch.setattr(driver._Advance, "group", interrupted)
     monkeypatch.setattr(driver.Driver, "_pace", lambda self, n_groups: 50)
     with pytest.raises(KeyboardInterrupt):
         gm.select(THREE, [2, 3], criterion="loo")

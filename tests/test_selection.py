@@ -5,7 +5,7 @@ from helpers import REFERENCES, blobs, faithful, load
 from scipy import special
 
 import jaxgmm as gm
-from jaxgmm.numerics.programs import Program
+from jaxgmm.runtime.programs import Program
 
 pytestmark = pytest.mark.slow
 

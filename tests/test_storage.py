@@ -7,7 +7,7 @@ import pytest
 from helpers import DATA, blobs
 
 import jaxgmm as gm
-from jaxgmm.inference import driver
+from jaxgmm.runtime import driver
 
 X = pd.DataFrame(blobs([[0, 0], [4, 1]], size=30), columns=["a/b", "ü"])
 FUNCTION = gm.hmc.means_only([[0, 0], [4, 1]])
@@ -65,7 +65,7 @@ def test_other_results_round_trip(tmp_path):
 
 
 def test_ctrl_c_keeps_the_finished_draws(monkeypatch):
-    whole, advance = gm.sample(X, 2, n_draws=150, **RUN), driver._Run.advance
+    whole, advance = gm.sample(X, 2, n_draws=150, **RUN), driver._Advance.group
 
     def interrupted(self, step, stop, group):
         if stop > 200:
@@ -76,7 +76,7 @@ def test_ctrl_c_keeps_the_finished_draws(monkeypatch):
         monkeypatch.context() as patch,
         pytest.warns(gm.ConvergenceWarning, match="Interrupted after"),
     ):
-        patch.setattr(driver._Run, "advance", interrupted)
+        patch.setattr(driver._Advance, "group", interrupted)
         patch.setattr(driver.Driver, "_pace", lambda self, n_groups: 17)
         part = gm.sample(X, 2, n_draws=150, **RUN)
     assert 0 < part.n_draws <= 50

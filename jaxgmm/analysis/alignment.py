@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model import rows
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import Block, block_rows
+from jaxgmm.data.blocks import Block, block_rows
 from jaxgmm.model.parameters import DEAD, Parameters
-from jaxgmm.model.precision import Arithmetic
-from jaxgmm.model.tiling import cpu_count
+from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import repeat
-from jaxgmm.numerics.programs import Program, in_threads
+from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.scores import make_scorer, score
+from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 _REFERENCE_DRAWS = 512
@@ -27,14 +27,14 @@ def find_orders(
     ensemble: Ensemble,
     occupied: Bool[NDArray, "C S K"],
     log_likelihood: Float[NDArray, "C S"],
-    kinds: Int[NDArray, " K"],
+    exchangeable: Int[NDArray, " K"],
     init: Parameters | None,
 ) -> Int[NDArray, "C S K"]:
-    """For each draw, which of its components takes each place. Only equal kinds change places.
+    """For each draw, which of its components takes each place. Only exchangeable ones move.
 
     Places follow `init`, if there is one, and otherwise `usual_order`.
     """
-    size = ensemble.n_components
+    ensemble, size = ensemble.without_backgrounds(), ensemble.n_components
     n_points = int(np.clip(32 * size, 128, 1024))
     n_features = ensemble.structure.n_features(ensemble.n_columns)
     group_size = max(2**17 // (max(n_points, n_features // 4) * size), 1)
@@ -60,42 +60,39 @@ def find_orders(
     known = np.concatenate([probabilities(members) for members in groups(chosen)])
     average, orders = known[ensemble.gather(log_likelihood, chosen).argmax()], np.empty(0, int)
     for _ in range(_MOST_ROUNDS):
-        previous, orders = orders, _assign(known, average, kinds)
+        previous, orders = orders, _assign(known, average, exchangeable)
         average = np.take_along_axis(known, orders[..., None], 1).mean(0)
         if np.array_equal(previous, orders):
             break
     if init is None:
         means = np.median(np.take_along_axis(sample.parameters.means, orders[..., None], 1), 0)
         is_rare = np.take_along_axis(in_use, orders, 1).mean(0) < 0.5
-        average = average[usual_order(means, is_rare, kinds)]
+        average = average[usual_order(means, is_rare, exchangeable)]
     else:
+        init = init._replace(family=init.family.without_backgrounds())
         at_start = np.asarray(classify(repeat(init, group_size), block))[0]
-        average = average[_assign(average[None], at_start, kinds)[0]]
+        average = average[_assign(average[None], at_start, exchangeable)[0]]
     everyone = groups(np.arange(ensemble.size))
     found = in_threads(
-        lambda members: _assign(probabilities(members), average, kinds), everyone, cpu_count()
+        lambda members: _assign(probabilities(members), average, exchangeable),
+        everyone,
+        cpu_count(),
     )
     return np.concatenate(found).reshape(occupied.shape)
 
 
 def usual_order(
-    means: Float[NDArray, "K D"], is_empty: Bool[NDArray, " K"], kinds: Int[NDArray, " K"]
+    means: Float[NDArray, "K D"], is_empty: Bool[NDArray, " K"], exchangeable: Int[NDArray, " K"]
 ) -> Int[NDArray, " K"]:
     """Which component takes each place: by ascending first mean, with the empty ones last.
 
-    Later columns break ties. Only components of equal kind change places.
+    Later columns break ties. Only components with equal numbers change places.
     """
-    order = np.empty(len(kinds), int)
-    order[np.argsort(kinds, kind="stable")] = np.lexsort([*means.T[::-1], is_empty, kinds])
+    order = np.empty(len(exchangeable), int)
+    order[np.argsort(exchangeable, kind="stable")] = np.lexsort(
+        [*means.T[::-1], is_empty, exchangeable]
+    )
     return order
-
-
-def reorder(values: NDArray, orders: Int[NDArray, "C S K"]) -> NDArray:
-    """Permute the component axis of per-draw values. A tied covariance has nothing to permute."""
-    if values.shape[2] == 1:
-        return values
-    chains, draws = np.ogrid[: len(orders), : orders.shape[1]]
-    return values[chains[..., None], draws[..., None], orders]
 
 
 def _probe_points(sample: Ensemble, in_use: Bool[NDArray, "S K"], count: int) -> NDArray:
@@ -111,8 +108,8 @@ def _classify(
     structure: Structure, arithmetic: Arithmetic, parameters: Parameters, block: Block
 ) -> Array:
     def under_one(member: Parameters) -> Array:
-        scorer = rows.make_scorer(structure, arithmetic, member)
-        return rows.score(structure, scorer, block).scores.probabilities
+        scorer = make_scorer(structure, arithmetic, member)
+        return score(structure, scorer, block).scores.probabilities
 
     return jax.vmap(under_one)(parameters)
 
@@ -120,12 +117,12 @@ def _classify(
 def _assign(
     probabilities: Float[NDArray, "S K points"],
     average: Float[NDArray, "K points"],
-    kinds: Int[NDArray, " K"],
+    exchangeable: Int[NDArray, " K"],
 ) -> Int[NDArray, "S K"]:
     from scipy.optimize import linear_sum_assignment  # a slow import, for runs that are summarised
 
     gains = np.log(average + 1e-6) @ probabilities.swapaxes(1, 2)  # [draw, place, component]
-    gains -= 1e9 * (kinds[:, None] != kinds)
+    gains -= 1e9 * (exchangeable[:, None] != exchangeable)
     places = gains.argmax(1)
     orders = places.argsort(1).astype(np.int16)
     # Where no two components prefer the same place, those places are the optimum.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgmm.analysis.convergence import FEWEST_DRAWS, MANY_CHAINS, Convergence, plain_rhat
-from jaxgmm.inference.sampler import Draw
-from jaxgmm.search.chains import Ancestry
+from jaxgmm.kernels.gibbs import Draw
+from jaxgmm.search.chains import Agreement
 from jaxgmm.shapes import Float, NDArray
 
 RHAT_LIMIT = 1.01
@@ -53,7 +53,7 @@ def diagnose(
     label_free: Sequence[str],
     draws: Draw,
     n_parameters: int,
-    ancestry: Ancestry | None,
+    agreement: Agreement | None,
 ) -> Diagnosis:
     n_chains, n_draws = draws.log_likelihood.shape
     trapped = trapped_chains(draws.log_likelihood, n_parameters)
@@ -67,7 +67,7 @@ def diagnose(
     # Many short chains keep R-hat above its limit however well they have converged.
     judged = {name: np.fmin(rhats[name], nested[name]) for name in quantities}
     unsettled = [name for name in quantities if judged[name] >= RHAT_LIMIT]
-    faults = _chain_faults(trapped, draws, ancestry)
+    faults = _chain_faults(trapped, draws, agreement)
     if n_draws < FEWEST_DRAWS:
         faults.append(f"At least {FEWEST_DRAWS} draws a chain are needed to judge convergence.")
     elif unsettled and not trapped:
@@ -103,14 +103,14 @@ def diagnose(
             else f"R-hat is at most {rhat:.3f}"
         )
         notes = [f"Converged: {measure}, with at least {ess:,.0f} effective draws."]
-    verdict = " ".join(notes + _limits(n_chains, ancestry))
+    verdict = " ".join(notes + _limits(n_chains, agreement))
     return Diagnosis(not faults, rhat, nested_rhat, ess, trapped, quantities, verdict)
 
 
-def quick_faults(draws: Draw, n_parameters: int, ancestry: Ancestry | None) -> list[str]:
+def quick_faults(draws: Draw, n_parameters: int, agreement: Agreement | None) -> list[str]:
     """What is plainly wrong, from the log-likelihood and HMC's own reports alone."""
     trapped = trapped_chains(draws.log_likelihood, n_parameters)
-    faults = _chain_faults(trapped, draws, ancestry)
+    faults = _chain_faults(trapped, draws, agreement)
     if not trapped and draws.log_likelihood.shape[1] >= 200:
         rhat = plain_rhat(draws.log_likelihood)
         if rhat > _ALARMING_RHAT:
@@ -133,13 +133,13 @@ def trapped_chains(log_likelihood: Float[NDArray, "C S"], n_parameters: int) -> 
     return np.flatnonzero(levels < limit).tolist()
 
 
-def _chain_faults(trapped: list[int], draws: Draw, ancestry: Ancestry | None) -> list[str]:
+def _chain_faults(trapped: list[int], draws: Draw, agreement: Agreement | None) -> list[str]:
     faults = []
     if trapped:
         levels = draws.log_likelihood.mean(1)
         advice = (
             "Sample again with init unset."
-            if ancestry is None
+            if agreement is None
             else "Sample again with a higher effort, or from the best chain's last draw with "
             f"init=post.draw({levels.argmax()}, -1)."
         )
@@ -162,19 +162,19 @@ def _chain_faults(trapped: list[int], draws: Draw, ancestry: Ancestry | None) ->
     return faults
 
 
-def _limits(n_chains: int, ancestry: Ancestry | None) -> list[str]:
+def _limits(n_chains: int, agreement: Agreement | None) -> list[str]:
     """What agreement between the chains does not show."""
     if n_chains == 1:
         return ["A single chain cannot show whether other modes exist."]
-    if ancestry is None:
+    if agreement is None:
         return ["All chains began at init, so they cannot show whether other modes exist."]
-    if ancestry.n_agreeing == ancestry.n_searches:
+    if agreement.n_agreeing == agreement.n_searches:
         return []
     note = (
-        f"The chains began at an optimum that {ancestry.n_agreeing:,} of {ancestry.n_searches:,} "
+        f"The chains began at an optimum that {agreement.n_agreeing:,} of {agreement.n_searches:,} "
         "independent searches reached."
     )
-    return [note + " A better one may exist: raise effort." * int(ancestry.n_agreeing < 2)]
+    return [note + " A better one may exist: raise effort." * int(agreement.n_agreeing < 2)]
 
 
 def _chains(numbers: list[int]) -> str:

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgmm.inference.task import Task
-from jaxgmm.model.covariance import STRUCTURES, Structure
-from jaxgmm.model.parameters import Parameters, Units, standard_parameters
-from jaxgmm.model.precision import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
+from jaxgmm.data.units import Units
+from jaxgmm.model.families import type_with_fields
+from jaxgmm.model.parameters import Parameters, standard_parameters, user_scales
 from jaxgmm.model.redundancy import Redundant
+from jaxgmm.model.structures import STRUCTURES, Structure
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
+from jaxgmm.rows.arithmetic import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
+from jaxgmm.runtime.run import Run
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
@@ -24,22 +27,27 @@ class Ensemble:
     """NumPy arrays with any leading axes."""
 
     @classmethod
-    def from_values(cls, weights: NDArray, means: NDArray, covariances: NDArray) -> "Ensemble":
-        """One mixture in the user's units, held in the cheapest structure that it has."""
-        dense = np.count_nonzero(covariances) > means.size
-        structure = STRUCTURES["full" if dense else "diag"]
+    def from_values(
+        cls, weights: NDArray, means: NDArray, scales: NDArray, **values: Any
+    ) -> "Ensemble":
+        """One mixture in the user's units, held in the cheapest structure that it has.
+
+        `weights` sum to 1, and `values` are the parameters of its family.
+        """
+        dense = np.count_nonzero(scales) > means.size
+        structure, kind = STRUCTURES["full" if dense else "diag"], type_with_fields(values)
         # The mean nearest zero, as subtracting a larger one could erase that component's digits.
         centre = np.take_along_axis(means, abs(means).argmin(0)[None], 0)[0]
-        variances = np.diagonal(covariances, axis1=1, axis2=2) + (means - centre) ** 2
+        variances = np.diagonal(scales, axis1=1, axis2=2) + (means - centre) ** 2
         units = Units(centre, np.sqrt(weights @ variances))
-        return cls(
-            structure, units, standard_parameters(structure, units, weights, means, covariances)
-        )
+        parameters = standard_parameters(structure, units, weights, means, scales)
+        family = kind(**kind.read(values, len(weights), units))
+        return cls(structure, units, parameters._replace(family=family))
 
     @classmethod
-    def of_task(cls, task: Task, parameters: Parameters) -> "Ensemble":
+    def of_run(cls, run: Run, parameters: Parameters) -> "Ensemble":
         """What an algorithm found, which lacks the redundant columns."""
-        return cls(task.kernel.structure, task.problem.columns.units, parameters)
+        return cls(run.model.structure, run.columns.units, parameters)
 
     def widened(self, redundant: Redundant | None) -> "Ensemble":
         if redundant is None:
@@ -57,6 +65,11 @@ class Ensemble:
     @property
     def n_components(self) -> int:
         return self.parameters.means.shape[-2]
+
+    @property
+    def n_sources(self) -> int:
+        """The components, and then any background."""
+        return self.n_components + self.parameters.family.n_backgrounds
 
     @property
     def n_columns(self) -> int:
@@ -81,33 +94,32 @@ class Ensemble:
     def pick(self, flat_index: Array) -> "Ensemble":
         return replace(self, parameters=self.gather(self.parameters, flat_index))
 
-    def of_components(self, components: Int[NDArray, " M"]) -> "Ensemble":
-        """Of a single mixture."""
-        log_weights, means, whitener = self.parameters
-        whitener = whitener[components] if len(whitener) > 1 else whitener
-        return replace(
-            self, parameters=Parameters(log_weights[components], means[components], whitener)
-        )
+    def of_components(self, order: Int[NDArray, "... M"]) -> "Ensemble":
+        return replace(self, parameters=self.parameters.of_components(order))
+
+    def without_backgrounds(self) -> "Ensemble":
+        family = self.parameters.family.without_backgrounds()
+        return replace(self, parameters=self.parameters._replace(family=family))
 
     def thinned(self, most: int) -> "Ensemble":
         """At most `most` members, evenly spread."""
         return self.pick(np.linspace(0, self.size - 1, min(most, self.size)).round().astype(int))
 
     def weights(self) -> Float[NDArray, "... K"]:
-        return np.exp(self.parameters.log_weights)
+        return np.exp(self.parameters.log_weights) * self.parameters.family.component_share
 
     def means(self) -> Float[NDArray, "... K D"]:
         return self.units.restore(self.parameters.means)
 
-    def covariances(self) -> Float[NDArray, "... K D D"]:
+    def scales(self) -> Float[NDArray, "... K D D"]:
         n_bytes = 3 * self.parameters.means.nbytes * self.n_columns
         require_memory(n_bytes, "Dense covariances", "Keep fewer draws.")
-        return np.array(self.units.restore_covariances(self.structure, self.parameters))
+        return np.array(user_scales(self.structure, self.units, self.parameters))
 
     def simulate(
         self, n: int, generator: np.random.Generator
     ) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
-        """Rows and their components. Each row comes from its own randomly chosen member."""
+        """Rows and their components, or -1. Each row comes from a random member of its own."""
         rows, components = np.empty((n, self.n_columns)), np.empty(n, int)
         piece = 2**22 // sum(leaf.size for leaf in jax.tree.leaves(self.pick(0).parameters)) + 1
         if self.size == 1:
@@ -117,15 +129,20 @@ class Ensemble:
             members, member_of_row = np.unique(
                 generator.integers(self.size, size=count), return_inverse=True
             )
-            log_weights, means, whitener = self.pick(members).parameters
+            drawn = self.pick(members).parameters
             gumbels = generator.gumbel(size=(count, self.n_components))
-            labels = (log_weights[member_of_row] + gumbels).argmax(1)
-            components[start : start + count] = labels
-            roots = self.structure.root(whitener)
-            noise = generator.standard_normal((count, self.n_columns))
+            labels = (drawn.log_weights[member_of_row] + gumbels).argmax(1)
+            roots = self.structure.root(drawn.whitener)
+            offsets = generator.standard_normal((count, self.n_columns))
             for k in range(self.n_components):
                 mine = np.flatnonzero(labels == k)
                 member = member_of_row[mine] if self.size > 1 else 0
-                offsets = self.structure.whiten(roots[member, k % roots.shape[1]], noise[mine])
-                rows[start + mine] = self.units.restore(means[member, k] + offsets)
+                offsets[mine] = self.structure.whiten(
+                    roots[member, k % roots.shape[1]], offsets[mine]
+                )
+            family, part = take(drawn.family, member_of_row), slice(start, start + count)
+            z, components[part] = family.simulate(
+                drawn.means[member_of_row, labels], offsets, labels, generator
+            )
+            rows[part] = self.units.restore(z)
         return rows, components

@@ -4,21 +4,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgmm.analysis import predictive
+from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.tiles import Query, tiles
-from jaxgmm.model import gaps, rows
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.data import Block
+from jaxgmm.analysis.evaluation import Query, evaluate
+from jaxgmm.data.blocks import Block
+from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
+from jaxgmm.rows.allocation import allocate
+from jaxgmm.rows.missing import Regressions, fill_rows
+from jaxgmm.rows.scores import Scorer, make_scorer, score
 from jaxgmm.shapes import Array, Float, NDArray
 
 
 def expected(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N D"]:
-    result, gappy = x.copy(), np.isnan(x).any(1)
-    filled = ensemble.units.restore(predictive.mean(_EXPECTED, ensemble, x[gappy], x.shape[1]))
-    result[np.isnan(x)] = filled[np.isnan(x[gappy])]
+    result, incomplete = x.copy(), np.isnan(x).any(1)
+    filled = ensemble.units.restore(prediction.mean(_EXPECTED, ensemble, x[incomplete], x.shape[1]))
+    result[np.isnan(x)] = filled[np.isnan(x[incomplete])]
     return result
 
 
@@ -27,34 +29,48 @@ def drawn(
 ) -> Float[NDArray, "count N D"]:
     """Each completed table comes from one member, as multiple imputation requires."""
     chosen = ensemble.pick(np.random.default_rng(key).integers(ensemble.size, size=count))
-    gappy = np.flatnonzero(np.isnan(x).any(1))
+    incomplete = np.flatnonzero(np.isnan(x).any(1))
     result = np.repeat(x[None], count, axis=0)
     members = chosen.parameters, random.subkeys(key, count)
-    for group, part, values in tiles(_DRAWN, chosen, x[gappy], members):
-        cells = np.ix_(group, gappy[part])
+    for group, part, values in evaluate(_DRAWN, chosen, x[incomplete], members):
+        cells = np.ix_(group, incomplete[part])
         filled = chosen.units.restore(values[:, : len(group)].swapaxes(0, 1))
         result[cells] = np.where(np.isnan(result[cells]), filled, result[cells])
     return result
 
 
-def _expected_rows(structure: Structure, scorer: rows.Scorer, block: Block) -> Float[Array, "D B"]:
-    scored = rows.score(structure, scorer, block)
+def _expected_rows(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "D B"]:
+    scored = score(structure, scorer, block)
     assert scored.regressions is not None
-    missing, slopes, sds = scored.regressions
+    pattern, slopes, sds = scored.regressions
 
     def under_one(slopes: Array, sds: Array, origin: Array | None) -> Array:
-        own = gaps.Regressions(missing, slopes[:, None], sds[:, None])
-        return gaps.fill_rows(own, take(origin, None), block.rows, block.rows[:1], lambda _: 0)
+        own = Regressions(pattern, slopes[:, None], sds[:, None])
+        return fill_rows(
+            own,
+            take(origin, None),
+            block.rows,
+            block.rows[:1],
+            lambda _: jnp.zeros_like(block.rows[0]),
+        )
 
-    filled = jax.vmap(under_one, (1, 1, 0))(slopes, sds, scored.origin)
-    return jnp.sum(scored.scores.probabilities[:, None] * filled[:, 1:], 0)
+    filled = jax.vmap(under_one, (1, 1, 0))(slopes, sds, scorer.origin)[:, 1:]
+    backgrounds = scorer.family.background_rows(jnp.full_like(filled[0], 0.5))
+    return jnp.sum(scored.scores.probabilities[:, None] * jnp.concatenate([filled, backgrounds]), 0)
 
 
 def _drawn_rows(structure: Structure, prepared: tuple, block: Block) -> Float[Array, "D B"]:
     scorer, allocation = prepared
-    scored = rows.score(structure, scorer, block)
-    return allocation.fill(scored, allocation.shares(scored))[1:]
+    scored = score(structure, scorer, block)
+    filled = allocation.fill(scored, allocate(allocation, scored)[0])[1:]
+    # A row uses either the components' draws or these, so they can share their streams.
+    streams = random.Stream.CELLS.value + np.arange(len(filled), dtype=np.uint32)[:, None]
+    uniforms = random.uniform_at(allocation.key, streams, block.positions[None]).astype(
+        filled.dtype
+    )
+    shares = allocation.shares(scored)[len(scored.linear) :, None]
+    return filled + (shares * scorer.family.background_rows(uniforms)).sum(0)
 
 
-_EXPECTED = Query(rows.make_scorer, _expected_rows, predictive.add_members)
-_DRAWN = Query(predictive.prepare_draw, _drawn_rows, predictive.keep_members)
+_EXPECTED = Query(make_scorer, _expected_rows, prediction.add_members)
+_DRAWN = Query(prediction.prepare_draw, _drawn_rows, prediction.keep_members)

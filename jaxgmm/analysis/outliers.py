@@ -1,8 +1,8 @@
 """The chance that a new row has a lower density than a given one, over the same columns.
 
-For each pattern of gaps, fixed probes are spread over the components and over shells about their
-centres, as far out as a tail of exp(-64). Each probe stands for its shell's exact probability, so
-sorting the probes by density tabulates the chance of a lower one. Rows are looked up in that table.
+For each pattern of missing values, fixed probes are spread over the components and over shells
+about their centres, as far out as a tail of exp(-64). Each stands for its shell's exact
+probability, so sorting them by density tabulates the chance of a lower one.
 """
 
 import math
@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxgmm.analysis import predictive
+from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.tiles import RUN_ROWS
-from jaxgmm.model import student
-from jaxgmm.model.gaps import sort_by_pattern
-from jaxgmm.model.parameters import Units
-from jaxgmm.model.student import Blocks, Students
+from jaxgmm.analysis.evaluation import RUN_ROWS
+from jaxgmm.data.patterns import sort_by_pattern
+from jaxgmm.data.units import Units
+from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedom
 from jaxgmm.numerics.arrays import ceil_div
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
@@ -28,7 +27,7 @@ _TABLE_DEPTH = 50.0
 """Where a table ends, well before the probes run out."""
 _KNOTS = 192
 _FEWEST_PROBES, _MOST_PROBES = 2**10, 2**15
-_FEWEST_MEMBERS, _MOST_MEMBERS, _MOST_MEMBERS_WITH_GAPS = 16, 256, 32
+_FEWEST_MEMBERS, _MOST_MEMBERS, _MOST_MEMBERS_IF_INCOMPLETE = 16, 256, 32
 _MOST_CELLS = 2**21
 _FARTHEST = 300.0
 """Caps the log of a squared distance, which the heaviest tails would take past any float."""
@@ -59,15 +58,22 @@ class _Probes(NamedTuple):
 
 
 def scores(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], students: Students | None = None
+    ensemble: Ensemble, x: Float[NDArray, "N D"], predictive: Predictive | None = None
 ) -> Float[NDArray, " N"]:
-    """Minus log10 of that chance. A row's score does not depend on the other rows."""
+    """Minus log10 of that chance. A row's score does not depend on the other rows.
+
+    A background is left out: its rows are the outliers, and it would make them all alike.
+    """
+    ensemble = ensemble.without_backgrounds()
     result, missing = np.zeros(len(x)), np.isnan(x)
-    gappy = missing.any(1)
-    # Every pattern needs a table of its own, so gaps get fewer members.
-    for rows, most in ((~gappy, _MOST_MEMBERS), (gappy & ~missing.all(1), _MOST_MEMBERS_WITH_GAPS)):
+    incomplete = missing.any(1)
+    # Every pattern needs a table of its own, so incomplete rows get fewer members.
+    for rows, most in (
+        (~incomplete, _MOST_MEMBERS),
+        (incomplete & ~missing.all(1), _MOST_MEMBERS_IF_INCOMPLETE),
+    ):
         if rows.any():
-            reference = _Reference(ensemble, students, most)
+            reference = _Reference(ensemble, predictive, most)
             result[rows] = reference.depths(ensemble.units.standardise(x[rows])) / math.log(10)
     return result
 
@@ -75,7 +81,7 @@ def scores(
 class _Reference:
     """The predictive density of evenly spread members, in standard units."""
 
-    def __init__(self, ensemble: Ensemble, students: Students | None, most: int) -> None:
+    def __init__(self, ensemble: Ensemble, predictive: Predictive | None, most: int) -> None:
         structure, n_columns = ensemble.structure, ensemble.n_columns
         member_cost = ensemble.n_components * structure.n_features(n_columns)
         count = min(ensemble.size, most, max(2**18 // member_cost, _FEWEST_MEMBERS))
@@ -86,9 +92,9 @@ class _Reference:
         self.ensemble = replace(
             ensemble.pick(chosen), units=Units(np.zeros(n_columns), np.ones(n_columns))
         )
-        self.students = None if students is None else ensemble.gather(students, chosen)
+        self.predictive = None if predictive is None else ensemble.gather(predictive, chosen)
         # Probes come from the members in between, as a member flatters its own rows.
-        self.sources = _sources(ensemble, students, chosen + ensemble.size // (2 * count))
+        self.sources = _sources(ensemble, predictive, chosen + ensemble.size // (2 * count))
 
     def depths(self, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
         """Minus the log of each row's chance."""
@@ -107,7 +113,7 @@ class _Reference:
         return result
 
     def _log_density(self, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
-        return predictive.log_density(self.ensemble, x, self.students)
+        return prediction.log_density(self.ensemble, x, self.predictive)
 
     def _probes(self, size: int) -> _Probes:
         ensemble, (log_weights, _, _, dofs) = self.ensemble, self.sources
@@ -133,7 +139,8 @@ class _Reference:
         directions /= np.linalg.norm(directions, axis=1, keepdims=True)
 
         offsets, factors = directions * np.sqrt(2 * halves)[:, None], np.ones(count)
-        if dofs is not None and Blocks.of(ensemble.structure, ensemble.n_columns).n_blocks > 1:
+        n_blocks = WishartBlocks.of(ensemble.structure, ensemble.n_columns).n_blocks
+        if dofs is not None and self.predictive is not None and n_blocks > 1:
             offsets, factors = _as_independent_ts(offsets, dofs[sources, None])
         elif dofs is not None:
             near = special.betaincinv(dofs[sources] / 2, size / 2, beyond)
@@ -163,15 +170,21 @@ class _Reference:
 
 
 def _sources(
-    ensemble: Ensemble, students: Students | None, members: Int[NDArray, " S"]
+    ensemble: Ensemble, predictive: Predictive | None, members: Int[NDArray, " S"]
 ) -> _Sources:
     structure, dof = ensemble.structure, None
-    own = None if students is None else ensemble.gather(students, members)
-    log_weights, means, whitener = (own or ensemble.pick(members)).parameters
-    roots = structure.root(whitener)
+    own = None if predictive is None else ensemble.gather(predictive, members)
+    parameters = (own or ensemble.pick(members)).parameters
+    log_weights, means, roots = (
+        parameters.log_weights,
+        parameters.means,
+        structure.root(parameters.whitener),
+    )
+    if np.isfinite(tails := parameters.family.tail_dof).all():
+        roots, dof = roots * structure.expand(np.sqrt(tails)), tails.ravel()
     if own is not None:
         roots = roots * structure.expand(np.sqrt(1 + own.mean_variance))
-        dof = np.broadcast_to(student.degrees_of_freedom(structure, own), log_weights.shape).ravel()
+        dof = np.broadcast_to(degrees_of_freedom(structure, own), log_weights.shape).ravel()
     shape = structure.from_diagonal(means[0, 0]).shape
     return _Sources(
         log_weights.ravel() - math.log(len(members)),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.predictive import member_log_densities
+from jaxgmm.analysis.prediction import member_log_densities
 from jaxgmm.shapes import Bool, Float, NDArray
 
 _MOST_COLUMNS_CORRELATED = 4
@@ -29,21 +29,31 @@ def component_quantities(
 ) -> Iterator[Quantity]:
     """One at a time, so that memory stays near that of one component's draws."""
     structure, (centre, scale) = ensemble.structure, ensemble.units
-    log_weights, means, whitener = ensemble.parameters
+    weights, means, whitener = (
+        ensemble.weights(),
+        ensemble.parameters.means,
+        ensemble.parameters.whitener,
+    )
+    family = ensemble.parameters.family
+    values = {name: family.user_values(ensemble.units)[name] for name in family.estimated_fields}
+    spread = "sd" if np.isinf(family.tail_dof).all() else "scale"
     for k in components:
         used = occupied[..., k]
-        yield Quantity(f"weight[{k}]", np.exp(log_weights[..., k]), k)
+        yield Quantity(f"weight[{k}]", weights[..., k], k)
         for j, label in enumerate(labels):
             yield Quantity(f"mean[{k}, {label}]", centre[j] + scale[j] * means[:, :, k, j], k, used)
         roots = structure.root(whitener[:, :, k % whitener.shape[2]])
         variances = (roots**2).reshape(*roots.shape[:3], -1).sum(-1)
         sds = np.broadcast_to(np.sqrt(variances), means[:, :, k].shape)
         for j, label in enumerate(labels):
-            yield Quantity(f"sd[{k}, {label}]", scale[j] * sds[..., j], k, used)
+            yield Quantity(f"{spread}[{k}, {label}]", scale[j] * sds[..., j], k, used)
         if 1 < structure.width(len(labels)) <= _MOST_COLUMNS_CORRELATED:
             for i, j in combinations(range(len(labels)), 2):
                 correlation = (roots[:, :, i] * roots[:, :, j]).sum(-1) / sds[..., i] / sds[..., j]
                 yield Quantity(f"corr[{k}, {labels[i]}, {labels[j]}]", correlation, k, used)
+        for name in family.component_fields:
+            yield Quantity(f"{name}[{k}]", values[name][..., k], k, used)
+    yield from (Quantity(n, values[n]) for n in values if n not in family.component_fields)
 
 
 def density_probes(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> list[Quantity]:

@@ -10,28 +10,27 @@ from jaxgmm.shapes import Float, NDArray
 
 
 def marginal(ensemble: Ensemble, columns: list[int]) -> Ensemble:
-    log_weights, means, whitener = ensemble.parameters
-    structure, (own, _, _) = ensemble.structure.split(whitener, columns, len(columns))
-    return Ensemble(
-        structure, take(ensemble.units, columns), Parameters(log_weights, means[..., columns], own)
+    old = ensemble.parameters
+    whitener, _, _ = ensemble.structure.split(old.whitener, columns, len(columns))
+    new = Parameters(
+        old.log_weights, old.means[..., columns], whitener, old.family.of_columns(columns)
     )
+    return Ensemble(ensemble.structure.of_columns(), take(ensemble.units, columns), new)
 
 
 def conditional(ensemble: Ensemble, given: list[int], values: Float[NDArray, " given"]) -> Ensemble:
-    log_weights, means, whitener = ensemble.parameters
+    old, structure = ensemble.parameters, ensemble.structure.of_columns()
     rest = [j for j in range(ensemble.n_columns) if j not in given]
-    structure, (of_given, slopes, of_rest) = ensemble.structure.split(
-        whitener, given + rest, len(given)
-    )
-    surprise = structure.whiten(
-        of_given, take(ensemble.units, given).standardise(values) - means[..., given]
-    )
-    log_weights = (
-        log_weights + np.log(structure.diagonal(of_given)).sum(-1) - (surprise**2).sum(-1) / 2
-    )
-    means = means[..., rest] + (0 if slopes is None else structure.whiten(slopes, surprise))
-    return Ensemble(
-        structure,
-        take(ensemble.units, rest),
-        Parameters(log_softmax(log_weights, -1), means, of_rest),
-    )
+    of_given, slopes, whitener = structure.split(old.whitener, given + rest, len(given))
+    offsets = take(ensemble.units, given).standardise(values) - old.means[..., given]
+    surprise = structure.whiten(of_given, offsets)
+    peaks = old.log_weights + np.log(structure.diagonal(of_given) / np.sqrt(2 * np.pi)).sum(-1)
+    family, logs, factors = old.family.given(peaks, (surprise**2).sum(-1), given)
+    if factors is not None:
+        structure, whitener = (
+            structure.of_scaled_components(),
+            whitener / structure.expand(factors**0.5),
+        )
+    means = old.means[..., rest] + (0 if slopes is None else structure.whiten(slopes, surprise))
+    new = Parameters(log_softmax(logs, -1), means, whitener, family.of_columns(rest))
+    return Ensemble(structure, take(ensemble.units, rest), new)

@@ -8,22 +8,24 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
-from jaxgmm.inference.batches import run_alone
-from jaxgmm.inference.em import EM
-from jaxgmm.inference.methods import sampler_type
-from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.placement import read_devices
-from jaxgmm.inference.seeding import SEEDINGS
-from jaxgmm.inference.task import Task
-from jaxgmm.model.precision import LADDERS
+from jaxgmm.data.reading import read_training_table
+from jaxgmm.data.validation import as_choice, as_count, as_key, as_number
+from jaxgmm.kernels.em import EMStep
+from jaxgmm.kernels.momentum import MomentumEM
+from jaxgmm.kernels.seeding import SEEDINGS
+from jaxgmm.model.options import Options
 from jaxgmm.model.prior import Prior
-from jaxgmm.model.reading import read_training_table
-from jaxgmm.model.validation import as_choice, as_count, as_key, as_number
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
-from jaxgmm.runs.sampling import Job, Request
+from jaxgmm.runs.samplers import create_run
+from jaxgmm.runs.sampling import Request, sample_alone
+from jaxgmm.runtime.driver import Schedule
+from jaxgmm.runtime.placement import read_devices
+from jaxgmm.runtime.refinement import BY_DTYPE
+from jaxgmm.runtime.run import Run
+from jaxgmm.runtime.stages import run_alone
 from jaxgmm.search.policy import MOST_EFFORT, Policy
 
 
@@ -32,6 +34,8 @@ def fit(
     n_components: int,
     *,
     covariance_type: str = "full",
+    family: str = "gaussian",
+    noise: bool = False,
     prior: Prior | None = None,
     init: Mixture | None = None,
     fixed: Mapping[str, Any] | None = None,
@@ -59,12 +63,17 @@ def fit(
         NaN marks a value that is missing at random.
     n_components : int
     covariance_type : {"full", "tied", "diag", "spherical"}
+    family : {"gaussian", "t"}
+        Student-t components have heavy tails, with degrees of freedom estimated for each.
+    noise : bool
+        Adds a uniform background, for rows that belong to no cluster.
     prior : Prior, optional
         Gives the MAP estimate, where the default is maximum likelihood.
     init : Mixture, optional
         The one start, used as it is.
     fixed : dict, optional
-        Any of ``weights``, ``means`` and ``covariances``, held constant.
+        Any of ``weights``, ``means`` and ``covariances``, held constant. Student-t components have
+        ``scales`` and ``degrees_of_freedom`` instead of the last, and noise adds ``noise_weight``.
     sample_weight : array of shape (N,), optional
         How many times each row counts.
     labels : array of shape (N,), optional
@@ -89,12 +98,19 @@ def fit(
         Where to run. Several devices share the chains or, if those are few, the rows.
     progress : bool, optional
         By default, a bar appears on a terminal or in a notebook after two seconds.
+
+    Returns
+    -------
+    Fit
     """
     max_iter, tol = read_stopping(max_iter, tol)
     # From the user's own start, or for a set number of steps, the steps are the textbook's.
-    em = (MomentumEM if init is None and tol > 0 else EM)(
+    em = MomentumEM() if init is None and tol > 0 else EMStep()
+    options = Options(
         n_components,
         covariance_type=covariance_type,
+        family=family,
+        noise=noise,
         prior=prior,
         fixed=fixed,
         reg_covar=reg_covar if np.any(reg_covar) else None,
@@ -102,11 +118,11 @@ def fit(
     plan = read_policy(effort, n_init, seeding)
     if init is not None and (n_init not in (None, 1) or seeding != "varied"):
         raise ValueError("init is the one start, so n_init and seeding must be left unset.")
-    key, table = as_key(seed), read_training_table(x, sample_weight, labels, em.n_components)
-    task = Task.create(em, table, read_dtype(dtype), read_devices(devices))
-    fitting = Fitting(task, key, plan, max_iter, tol, progress)
-    fitted = run_alone(fitting.run(None if init is None else task.read_start(init)))
-    best = Fit.from_optima(task, fitted.optima, keeps_order=init is not None)
+    key, table = as_key(seed), read_training_table(x, sample_weight, labels, options.n_components)
+    run = Run.create(em, options, table, read_dtype(dtype), read_devices(devices))
+    fitting = Fitting(run, key, plan, max_iter, tol, progress)
+    fitted = run_alone(fitting.work(None if init is None else run.read_start(init)))
+    best = Fit.from_optima(run, fitted.optima, keeps_order=init is not None)
     if tol > 0 and not best.converged:
         message = f"EM was still improving after max_iter={max_iter} steps; raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -119,6 +135,8 @@ def sample(
     *,
     method: str = "blocked",
     covariance_type: str = "full",
+    family: str = "gaussian",
+    noise: bool = False,
     prior: Prior | Callable[[], tuple] | None = None,
     init: Mixture | None = None,
     fixed: Mapping[str, Any] | None = None,
@@ -141,7 +159,7 @@ def sample(
 
     Parameters
     ----------
-    x, n_components, covariance_type, fixed, sample_weight, labels
+    x, n_components, covariance_type, family, noise, fixed, sample_weight, labels
         As for `fit`, but weights must be whole numbers.
     effort, seed, dtype, devices, progress
         As for `fit`.
@@ -162,27 +180,40 @@ def sample(
         For HMC: take exactly these steps, with no adaptation, in place of NUTS.
     target_accept : float, optional
         For NUTS: the acceptance rate to adapt to, 0.8 by default.
+
+    Returns
+    -------
+    Posterior
     """
-    sampler = sampler_type(method)
     n_components = as_count(n_components, "n_components")
-    n_chains, thin = as_count(n_chains, "n_chains"), as_count(thin, "thin")
-    n_warmup, n_draws = as_count(n_warmup, "n_warmup", least=0), as_count(n_draws, "n_draws")
+    n_chains, schedule = as_count(n_chains, "n_chains"), read_schedule(n_warmup, n_draws, thin)
     key, table = as_key(seed), read_training_table(x, sample_weight, labels, n_components)
-    options = {"covariance_type": covariance_type, "prior": prior, "fixed": fixed}
     moves = {"step_size": step_size, "n_leapfrog": n_leapfrog, "target_accept": target_accept}
     moves = {name: value for name, value in moves.items() if value is not None}
-    kernel = sampler.create(n_components, table, n_warmup, moves, **options)
-    job = Job.create(kernel, table, n_chains, thin, read_dtype(dtype), read_devices(devices))
-    start = None if init is None else job.task.read_start(init)
-    request = Request(key, read_policy(effort), n_warmup, n_draws, progress, start)
-    if getattr(prior, "improper_if_rows_repeat", False) and job.task.rows.has_repeats:
+    run = create_run(
+        method,
+        table,
+        schedule.n_warmup,
+        moves,
+        read_dtype(dtype),
+        read_devices(devices),
+        n_components=n_components,
+        covariance_type=covariance_type,
+        family=family,
+        noise=noise,
+        prior=prior,
+        fixed=fixed,
+    )
+    start = None if init is None else run.read_start(init)
+    request = Request(key, read_policy(effort), n_chains, schedule, progress, start)
+    if getattr(prior, "improper_if_rows_repeat", False) and run.rows.has_repeats:
         warnings.warn(
             "Some rows of x repeat, so this prior's posterior is improper: a covariance can shrink "
             "onto them without limit. Use gm.Prior instead.",
             ConvergenceWarning,
             stacklevel=2,
         )
-    return Posterior(job, job.run(request, may_stop_early=True)).checked(n_draws)
+    return Posterior(run, sample_alone(run, request, may_stop_early=True)).checked(schedule.n_kept)
 
 
 def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Policy:
@@ -190,6 +221,14 @@ def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Pol
         as_number(effort, "effort", 0, MOST_EFFORT),
         None if n_init is None else as_count(n_init, "n_init"),
         as_choice(seeding, "seeding", SEEDINGS),
+    )
+
+
+def read_schedule(n_warmup: Any, n_draws: Any, thin: Any) -> Schedule:
+    return Schedule(
+        as_count(n_warmup, "n_warmup", least=0),
+        as_count(n_draws, "n_draws"),
+        as_count(thin, "thin"),
     )
 
 
@@ -203,5 +242,5 @@ def read_dtype(dtype: Any) -> str | None:
     if dtype is None:
         return None
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-    as_choice(name, "dtype", {key: value for key, value in LADDERS.items() if key})
+    as_choice(name, "dtype", BY_DTYPE)
     return name

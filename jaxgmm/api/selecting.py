@@ -1,6 +1,7 @@
 """`select` and `evidence`: how many components?"""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -8,17 +9,18 @@ import numpy as np
 
 from jaxgmm.api import comparisons
 from jaxgmm.api.calls import read_policy, sample
-from jaxgmm.inference.blocked_gibbs import BlockedGibbs
-from jaxgmm.inference.collapsed_gibbs import CollapsedGibbs
-from jaxgmm.inference.kernel import MOST_COMPONENTS
-from jaxgmm.inference.momentum import MomentumEM
-from jaxgmm.inference.task import Task
+from jaxgmm.data.reading import read_training_table
+from jaxgmm.data.table import Table
+from jaxgmm.data.validation import as_choice, as_count, as_key
+from jaxgmm.kernels.blocked import BlockedSweep
+from jaxgmm.kernels.collapsed import CollapsedSweep
+from jaxgmm.kernels.momentum import MomentumEM
+from jaxgmm.model.families import family_type
+from jaxgmm.model.options import MOST_COMPONENTS, Options
 from jaxgmm.model.prior import Prior
-from jaxgmm.model.reading import read_training_table
-from jaxgmm.model.table import Table
-from jaxgmm.model.validation import as_choice, as_count, as_key
 from jaxgmm.results.selection import CRITERIA, Candidate, Selection
-from jaxgmm.runs import evidence as smc
+from jaxgmm.runs.evidence import Evidence, estimate_evidence
+from jaxgmm.runtime.run import Run
 
 
 def select(
@@ -27,6 +29,8 @@ def select(
     *,
     criterion: str = "bic",
     covariance_type: str | Sequence[str] = "full",
+    family: str = "gaussian",
+    noise: bool = False,
     prior: Prior | None = None,
     sample_weight: Any = None,
     n_init: int | None = None,
@@ -37,7 +41,7 @@ def select(
 
     Parameters
     ----------
-    x, prior, sample_weight, effort, seed
+    x, family, noise, prior, sample_weight, effort, seed
         As for `fit` and `sample`. The prior must treat all components alike.
     n_components : iterable of int
         Such as ``range(1, 9)``.
@@ -47,6 +51,10 @@ def select(
     covariance_type : str or sequence of str
     n_init : int, optional
         For BIC and ICL: restarts for each model.
+
+    Returns
+    -------
+    Selection
     """
     as_choice(criterion, "criterion", CRITERIA)
     counts = (
@@ -65,33 +73,39 @@ def select(
         raise ValueError("covariance_type lists no type.")
     if isinstance(prior, Prior) and (np.ndim(prior.concentration) or np.ndim(prior.mean) > 1):
         raise ValueError("To serve every K, the prior must have one concentration and one mean.")
-    kind = {"loo": BlockedGibbs, "evidence": CollapsedGibbs}.get(criterion, MomentumEM)
-    if n_init is not None and kind is not MomentumEM:
+    sweep = {"loo": BlockedSweep(), "evidence": CollapsedSweep()}.get(criterion)
+    if criterion == "evidence" and not family_type(family, noise).is_conjugate:
+        raise ValueError('The evidence needs Gaussians without noise; criterion="loo" does not.')
+    if n_init is not None and sweep is not None:
         raise ValueError('n_init applies only to criterion="bic" and "icl".')
     plan = read_policy(effort, n_init)
     key, table = as_key(seed), read_training_table(x, sample_weight, None, counts[-1])
-    table = _evidence_rows(table) if kind is CollapsedGibbs else table
+    table = _evidence_rows(table) if criterion == "evidence" else table
     # Every model has the largest count's shape, with its spare components switched off.
+    own_prior = Prior() if prior is None and sweep else prior
+    options = partial(Options, counts[-1], family=family, noise=noise, prior=own_prior)
     widest = [
-        Task.create(kind(counts[-1], covariance_type=name, prior=prior), table) for name in types
+        Run.create(sweep or MomentumEM(), options(covariance_type=name), table) for name in types
     ]
-    tasks = [task.with_alive(count) for task in widest for count in counts]
-    if kind is MomentumEM:
-        return comparisons.by_optimum(criterion, tasks, key, plan)
+    runs = [run.with_alive(count) for run in widest for count in counts]
+    if sweep is None:
+        return comparisons.by_optimum(criterion, runs, key, plan)
     scores, errors = (
-        comparisons.by_leaving_out(tasks, key, plan)
-        if kind is BlockedGibbs
-        else comparisons.by_evidence(tasks, key)
+        comparisons.by_leaving_out(runs, key, plan)
+        if criterion == "loo"
+        else comparisons.by_evidence(runs, key)
     )
     candidates = [
-        Candidate(t.kernel.covariance_type, t.n_alive, float(s), float(e))
-        for t, s, e in zip(tasks, scores, errors, strict=True)
+        Candidate(t.options.covariance_type, t.n_alive, float(s), float(e))
+        for t, s, e in zip(runs, scores, errors, strict=True)
     ]
     choice = candidates[np.argmax(scores)]
     best = sample(
         x,
         choice.n_components,
         covariance_type=choice.covariance_type,
+        family=family,
+        noise=noise,
         prior=prior,
         sample_weight=sample_weight,
         effort=effort,
@@ -109,23 +123,33 @@ def evidence(
     sample_weight: Any = None,
     n_particles: int | None = None,
     seed: Any = 0,
-) -> smc.Evidence:
+) -> Evidence:
     """Estimate the log marginal likelihood by sequential Monte Carlo.
 
-    Returns `log_evidence` and its `standard_error`. `n_particles` is 8,192 by default, falling to
-    256 on large tables; a small table is run up to five times, until the error is under 0.1.
-    Other options are as for `sample`.
+    Parameters
+    ----------
+    x, n_components, covariance_type, prior, sample_weight, seed
+        As for `sample`.
+    n_particles : int, optional
+        By default 8,192, falling to 256 on large tables; a small table is then run up to five
+        times, until the error is under 0.1.
+
+    Returns
+    -------
+    log_evidence, standard_error : float
     """
-    kernel = CollapsedGibbs(n_components, covariance_type=covariance_type, prior=prior)
-    key, table = as_key(seed), read_training_table(x, sample_weight, None, kernel.n_components)
-    task = Task.create(kernel, _evidence_rows(table))
+    options = Options(
+        n_components, covariance_type=covariance_type, prior=Prior() if prior is None else prior
+    )
+    key, table = as_key(seed), read_training_table(x, sample_weight, None, options.n_components)
+    run = Run.create(CollapsedSweep(), options, _evidence_rows(table))
     n_particles = None if n_particles is None else as_count(n_particles, "n_particles", 16)
-    return smc.estimate(task, key, n_particles)
+    return estimate_evidence(run, key, n_particles)
 
 
 def _evidence_rows(table: Table) -> Table:
     table = table.informative()
-    if table.has_gaps:
+    if table.has_missing:
         raise ValueError(
             'The evidence cannot be estimated with missing values; criterion="loo" can.'
         )

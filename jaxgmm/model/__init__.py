@@ -1,1 +1,1 @@
-"""The mixture model: data, parameters, prior, statistics and the pass over the rows."""
+"""The model: weights, component families, covariance structures and priors."""

@@ -5,13 +5,14 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgmm.model import conjugate
+from jaxgmm.model import conjugate, wishart
 from jaxgmm.model import hyper as learning
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.hyper import Components
+from jaxgmm.model.hyper import Occupied
+from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.prior import FACTOR_SHAPE, HYPER_SHAPE, Hyper, StandardPrior
+from jaxgmm.model.standard_prior import FACTOR_SHAPE, HYPER_SHAPE, Hyper, StandardPrior
 from jaxgmm.model.statistics import Statistics
+from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.shapes import Array, Bool, Float
 
@@ -34,32 +35,30 @@ def climb(
     With `counts`, the parameters stand for the posterior that so many rows would give.
     """
     variance = 0 if counts is None else 1 / (hyper.mean_precision + counts)
-    components = Components.of(structure, prior, parameters, used, variance)
+    occupied = Occupied.of(structure, prior, parameters, used, variance)
     shapes = learning.gamma_shapes(structure, prior, hyper, used)
-    new = learning.given_gammas(structure, prior, hyper, components, shapes)
+    new = learning.given_gammas(structure, prior, hyper, occupied, shapes)
     if prior.scale_rate is None or counts is None:
         return new
     n_columns = prior.mean.shape[1]
-    sizes = components.groups * structure.pool_counts(counts, n_columns)
+    sizes = jnp.where(occupied.groups, structure.pool_counts(counts, n_columns), 0)
     dof = hyper.dof
     if prior.most_spare_dof is not None:
-        gaps = conjugate.log_determinant_gap(structure, dof + jnp.append(sizes, 0), n_columns)
+        gaps = wishart.log_determinant_gap(structure, dof + jnp.append(sizes, 0), n_columns)
         expected = jnp.maximum(small_sum(gaps[-1] - gaps[:-1]), 0)
-        ratio = expected / jnp.maximum(learning.dispersion(structure, new, components), 1e-30)
+        ratio = expected / jnp.maximum(learning.dispersion(structure, new, occupied), 1e-30)
         # The expected dispersion falls no faster than the square, so the root never overshoots.
         ratio = ratio**0.5 if hasten is None else jnp.clip(ratio, _SLOWEST_FALL, 4)
         spare = learning.spare_dof(structure, prior, hyper) * ratio
         dof = structure.width(n_columns) + 1 + jnp.clip(spare, 1, prior.most_spare_dof)
     if hasten is not None:
-        new = _hastened(structure, hyper, new, sizes, components.groups, hasten)
+        new = _hastened(structure, hyper, new, sizes, occupied.groups, hasten)
     return _balanced(structure, prior, learning.with_dof(new, dof), used)
 
 
 def log_prior(
-    structure: Structure,
-    prior: StandardPrior,
+    model: Model,
     hyper: Hyper,
-    fixed: Parameters,
     parameters: Parameters,
     counts: Float[Array, " K"] | None,
 ) -> Float[Array, ""]:
@@ -69,23 +68,24 @@ def log_prior(
     that the learned values settle where their marginal posterior peaks. At the joint mode they
     would follow any covariance that is thin for want of rows.
     """
-    n_columns, alive = prior.mean.shape[1], parameters.alive
+    structure, prior, fixed = model.structure, model.components.given_prior, model.components.fixed
+    n_columns, alive = model.n_columns, parameters.alive
     total = learning.log_density(structure, prior, hyper)
-    total += conjugate.log_prior(structure, prior, hyper, fixed, parameters, counts is not None)
+    total += model.log_prior(hyper, parameters, counts is not None)
     if counts is None:
         return total
     dof = hyper.dof + structure.pool_counts(counts, n_columns)
     groups = learning.log_normalisers(structure, prior, hyper)
-    groups -= learning.log_peak(structure, dof, n_columns)
+    groups -= wishart.log_peak(structure, dof, n_columns)
     if fixed.means is None:
         heights = n_columns / 2 * jnp.log(hyper.mean_precision + counts)
         total -= jnp.where(alive, heights, 0).sum()
-    return total + jnp.where(structure.pool_components(alive) > 0, groups, 0).sum()
+    return total + jnp.where(structure.any_in_group(alive), groups, 0).sum()
 
 
 def log_mass(
     structure: Structure, prior: StandardPrior, hyper: Hyper, counts: Float[Array, " K"]
-) -> Float[Array, ""]:
+) -> Array:
     """What integrating the learned values out adds to `conjugate.log_marginal`, at their mode,
     by Laplace's approximation."""
     total = learning.log_density(structure, prior, hyper)
@@ -99,21 +99,21 @@ def log_mass(
 
 
 def likeliest_own(
-    structure: Structure,
-    prior: StandardPrior,
+    model: Model,
     hyper: Hyper,
-    fixed: Parameters,
     statistics: Statistics,
 ) -> Hyper:
     """With the components' own values near their marginal mode given the labels, regardless of
     what they are now."""
-    n_columns, scale = prior.mean.shape[1], structure.diagonal(hyper.scale)
+    structure, components, prior = model.structure, model.components, model.components.given_prior
+    n_columns, scale = model.n_columns, structure.diagonal(hyper.scale)
     sizes = structure.pool_counts(statistics.counts, n_columns)
 
     def refine(_: Array, hyper: Hyper) -> Hyper:
         """MacKay's fixed-point step, which is nearly exact for one column."""
-        posterior = conjugate.update(structure, prior, hyper, fixed, statistics)
-        shrunk, (precisions, factors) = conjugate.expected(structure, posterior, fixed), hyper.own
+        posterior = conjugate.update(components, hyper, statistics)
+        shrunk = conjugate.expected(components, posterior, model.blank())
+        precisions, factors = hyper.own
         if precisions is not None and prior.mean_precision_rate is not None:
             rising = 2 * HYPER_SHAPE + n_columns * statistics.counts * posterior.mean_variance
             distances = conjugate.squared_offsets(structure, prior, shrunk)
@@ -124,7 +124,9 @@ def likeliest_own(
             factors = rising / (2 * FACTOR_SHAPE + sizes * share)
         return hyper.with_own((precisions, factors))
 
-    spreads = small_sum(structure.diagonal(structure.pool(statistics.scatter)) / scale) / len(scale)
+    spreads = small_sum(structure.diagonal(structure.pool(statistics.scatter)) / scale[None]) / len(
+        scale
+    )
     # No pull on the means, and scales that match the rows' own variances.
     guesses = (
         jnp.where(statistics.counts > 0, 1e-30, 1),
@@ -165,10 +167,12 @@ def _hastened(
 
     def onward(before: Array, after: Array, pace: Array) -> Array:
         leap = (1 / jnp.maximum(pace, 1 / _MOST_HASTE) - 1) * jnp.log(after / before)
-        return after * jnp.exp(hasten * jnp.clip(leap, -_LARGEST_LEAP, _LARGEST_LEAP))
+        return after * jnp.exp(jnp.where(hasten, jnp.clip(leap, -_LARGEST_LEAP, _LARGEST_LEAP), 0))
 
     scales = structure.diagonal(old.scale), structure.diagonal(new.scale)
-    scale = structure.from_diagonal(onward(*scales, small_sum(paces) / groups.sum()))
+    scale = structure.from_diagonal(
+        onward(*scales, small_sum(paces) / groups.sum(dtype=paces.dtype))
+    )
     if new.factors is None:
         return new._replace(scale=scale)
     factors = onward(old.factors, new.factors, jnp.where(groups, paces, 1))
@@ -179,8 +183,8 @@ def _balanced(structure: Structure, prior: StandardPrior, hyper: Hyper, used: Ar
     """Trade the factors against the scale, which only their own priors can tell apart."""
     if hyper.factors is None or prior.scale_rate is None:
         return hyper
-    shapes = FACTOR_SHAPE * used.sum() - HYPER_SHAPE * len(prior.scale_rate)
-    own = FACTOR_SHAPE * small_sum(used * hyper.factors)
+    shapes = FACTOR_SHAPE * used.sum(dtype=hyper.dof.dtype) - HYPER_SHAPE * len(prior.scale_rate)
+    own = FACTOR_SHAPE * small_sum(jnp.where(used, hyper.factors, 0))
     shared = small_sum(prior.scale_rate * structure.diagonal(hyper.scale)) / hyper.dof
     # The positive root of own t^2 - shapes t - shared, in the form that does not cancel.
     root = abs(shapes) + jnp.sqrt(shapes**2 + 4 * own * shared)

@@ -1,12 +1,14 @@
-"""Mixture parameters, and the standard units in which the algorithms hold them."""
+"""Mixture parameters, in the standard units in which the algorithms hold them."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.model.covariance import Structure
-from jaxgmm.numerics.arrays import namespace
-from jaxgmm.shapes import Array, Bool, Float
+from jaxgmm.data.units import Units
+from jaxgmm.model.family import Family
+from jaxgmm.model.structures import Structure
+from jaxgmm.numerics.arrays import lift, namespace
+from jaxgmm.shapes import Array, Bool, Float, Int
 
 DEAD = -1e30
 """The log weight of a component that takes no part, so that one shape serves any count."""
@@ -16,46 +18,39 @@ class Parameters(NamedTuple):
     """One mixture in standard units. Leading axes, if any, index chains or draws."""
 
     log_weights: Float[Array, "... K"]
+    """Among the components, whatever a background takes."""
     means: Float[Array, "... K D"]
     whitener: Float[Array, "... G matrix"]
+    """Of the scales, which for Gaussians are the covariances."""
+    family: Family = Family()
 
     @property
     def alive(self) -> Bool[Array, "... K"]:
         return self.log_weights > DEAD / 2
 
-    def replace_fixed(self, fixed: "Parameters") -> "Parameters":
-        """Take every field of `fixed` that is not None."""
-        pairs = zip(self, fixed, strict=True)
-        return Parameters(*(free if held is None else held for free, held in pairs))
+    def of_components(self, order: Int[Array, "... M"]) -> "Parameters":
+        """These components of each mixture. A shared whitener stays as it is."""
+        index = (*np.indices(order.shape, sparse=True)[:-1], order)
+        is_shared = self.whitener.shape[order.ndim - 1] == 1
+        return Parameters(
+            self.log_weights[index],
+            self.means[index],
+            self.whitener if is_shared else self.whitener[index],
+            self.family.map_components(lambda values: values[index]),
+        )
 
-    def with_fixed_in_each(self, fixed: "Parameters") -> "Parameters":
-        """`replace_fixed` for a stack on the host."""
-        pairs = zip(self.replace_fixed(fixed), self, strict=True)
-        return Parameters(*(np.broadcast_to(value, like.shape) for value, like in pairs))
+
+def standard_scales(structure: Structure, units: Units, dense: Float[Array, "... D D"]) -> Array:
+    return structure.from_dense(dense / lift(units.scale[:, None] * units.scale[None], dense))
 
 
-class Units(NamedTuple):
-    """The map from standard units to the user's: ``x = centre + scale * z``."""
-
-    centre: Float[Array, " D"]
-    scale: Float[Array, " D"]
-
-    def standardise(self, points: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        return (points - self.centre) / self.scale
-
-    def standardise_matrix(self, structure: Structure, dense: Float[Array, "... D D"]) -> Array:
-        return structure.from_dense(dense / self.scale[:, None] / self.scale)
-
-    def restore(self, points: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        return self.centre + self.scale * points
-
-    def restore_covariances(
-        self, structure: Structure, parameters: Parameters
-    ) -> Float[Array, "... K D D"]:
-        n_columns = len(self.scale)
-        dense = structure.dense_covariance(parameters.whitener, n_columns)
-        dense = dense * (self.scale[:, None] * self.scale)
-        return namespace(dense).broadcast_to(dense, (*parameters.means.shape, n_columns))
+def user_scales(
+    structure: Structure, units: Units, parameters: Parameters
+) -> Float[Array, "... K D D"]:
+    n_columns = len(units.scale)
+    dense = structure.dense_covariance(parameters.whitener, n_columns)
+    dense = dense * lift(units.scale[:, None] * units.scale[None], dense)
+    return namespace(dense).broadcast_to(dense, (*parameters.means.shape, n_columns))
 
 
 def standard_parameters(
@@ -75,6 +70,14 @@ def standard_parameters(
     if means is not None:
         means = units.standardise(means)
     if covariances is not None:
-        n_groups = len(structure.pool_components(covariances))
-        whitener = structure.whitener(units.standardise_matrix(structure, covariances[:n_groups]))
+        n_groups = structure.n_groups(len(covariances))
+        whitener = structure.whitener(standard_scales(structure, units, covariances[:n_groups]))
     return Parameters(log_weights, means, whitener)
+
+
+def covariances_of(scales: Float[Array, "... K D D"], dof: Array) -> Float[Array, "... K D D"]:
+    """Of Student-t's. At 2 degrees of freedom or fewer every entry but a 0 is infinite."""
+    xp = namespace(scales, dof)
+    dof = xp.broadcast_to(dof, scales.shape[:-2])[..., None, None]
+    ratios = xp.where(dof > 2, 1 + 2 / xp.where(dof > 2, dof - 2, 1), xp.inf)
+    return scales * xp.where(scales == 0, 0, ratios)

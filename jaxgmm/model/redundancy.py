@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.model.columns import STRAY_DEVIATIONS, Columns, Gather, surveyed_rows
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.parameters import Parameters, Units
-from jaxgmm.model.student import Students, degrees_of_freedom
-from jaxgmm.model.table import Table
+from jaxgmm.data.columns import STRAY_DEVIATIONS, Columns, Gather, surveyed_rows
+from jaxgmm.data.table import Table
+from jaxgmm.data.units import Units
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.predictive import Predictive, degrees_of_freedom
+from jaxgmm.model.structures import Structure
 from jaxgmm.shapes import Bool, Float, NDArray
 
 _LARGEST_RESIDUAL, _LEAST_RESIDUAL = 0.02, 1e-3
@@ -24,7 +25,7 @@ class Redundant(NamedTuple):
 
     units: Units
     is_dropped: Bool[NDArray, " D"]
-    relations: Float[NDArray, "dropped 1+D"]
+    relations: Float[NDArray, "dropped E"]
     """Their products with `[1, z]` are standard normal. Each ends at its own column."""
     log_likelihood: float
     """What the dropped columns add, whatever the parameters."""
@@ -36,11 +37,11 @@ class Redundant(NamedTuple):
 
     def widen(self, parameters: Parameters, whitener_divisor: NDArray | float = 1.0) -> Parameters:
         """Parameters of all columns, for any leading axes."""
-        log_weights, narrow_means, narrow = parameters
+        narrow_means, narrow = parameters.means, parameters.whitener
         dropped, kept = np.flatnonzero(self.is_dropped), np.flatnonzero(~self.is_dropped)
         rows, intercepts = self.relations[:, 1:], self.relations[:, 0]
         own = rows[np.arange(len(dropped)), dropped]
-        means = np.empty((*log_weights.shape, len(self.is_dropped)))
+        means = np.empty((*narrow_means.shape[:-1], len(self.is_dropped)))
         means[..., kept] = narrow_means
         means[..., dropped] = -(intercepts + narrow_means @ rows[:, kept].T) / own
         divisor = np.asarray(whitener_divisor)[..., None]
@@ -51,14 +52,15 @@ class Redundant(NamedTuple):
             whitener = np.zeros((*narrow.shape[:-2], *[len(self.is_dropped)] * 2))
             whitener[..., kept[:, None], kept] = narrow
             whitener[..., dropped, :] = rows / divisor[..., None]
-        return Parameters(log_weights, means, whitener)
+        family = parameters.family.widened(self.is_dropped, -intercepts / own, 1 / own)
+        return parameters._replace(means=means, whitener=whitener, family=family)
 
-    def widen_students(self, structure: Structure, students: Students) -> Students:
+    def widen_predictive(self, structure: Structure, predictive: Predictive) -> Predictive:
         """With the same degrees of freedom, so that the kept columns' marginal is as it was."""
-        wide, narrow = len(self.is_dropped), students.parameters.means.shape[-1]
-        divisor = np.sqrt(degrees_of_freedom(structure, students))
-        dof = students.dof + structure.width(wide) - structure.width(narrow)
-        return students._replace(parameters=self.widen(students.parameters, divisor), dof=dof)
+        wide, narrow = len(self.is_dropped), predictive.parameters.means.shape[-1]
+        divisor = np.sqrt(degrees_of_freedom(structure, predictive))
+        dof = predictive.dof + structure.width(wide) - structure.width(narrow)
+        return predictive._replace(parameters=self.widen(predictive.parameters, divisor), dof=dof)
 
 
 def find_redundant(
@@ -98,7 +100,7 @@ def find_redundant(
     )
 
 
-def _linear_relations(columns: Columns, overview: Table) -> dict[int, Float[NDArray, " 1+D"]]:
+def _linear_relations(columns: Columns, overview: Table) -> dict[int, Float[NDArray, " E"]]:
     """Columns that earlier ones nearly determine in a sample of the rows, with their residuals."""
     z = columns.units.standardise(surveyed_rows(overview).values)
     z = z[(abs(z) < STRAY_DEVIATIONS**2).all(1)]
@@ -122,9 +124,7 @@ def _linear_relations(columns: Columns, overview: Table) -> dict[int, Float[NDAr
     return {j: relation for j, relation in found.items() if columns.variance[j] > 0}
 
 
-def _fewest_terms(
-    relation: NDArray, own: int, z: Float[NDArray, "N 1+D"], squares: float
-) -> NDArray:
+def _fewest_terms(relation: NDArray, own: int, z: Float[NDArray, "N E"], squares: float) -> NDArray:
     """Refit without the columns that play no part, whose missing values then do not matter."""
     is_used = abs(relation) > 1e-9 + 10 * np.sqrt(squares) / len(z)
     is_used[[0, own]] = True, False
@@ -134,7 +134,7 @@ def _fewest_terms(
 
 
 def _residuals(
-    relations: Float[NDArray, "M 1+D"], own: NDArray, units: Units, table: Table
+    relations: Float[NDArray, "M E"], own: NDArray, units: Units, table: Table
 ) -> tuple[NDArray, NDArray, NDArray]:
     """Each relation's largest residual, sum of squares and weight, where its own column is seen.
 

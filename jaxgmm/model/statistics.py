@@ -5,27 +5,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxgmm.model.covariance import Structure
 from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.shapes import Array, Float
 
 
 class Statistics(NamedTuple):
+    """Rows count by their family's multipliers of the precision in all but `counts`."""
+
     counts: Float[Array, " K"]
+    masses: Float[Array, " K"]
     means: Float[Array, "K D"]
     scatter: Float[Array, "K ..."]
     """Sums of outer products about `means`."""
-
-
-def from_sums(structure: Structure, sums: Float[Array, "K F"], origin: Array) -> Statistics:
-    """Statistics from summed features of ``x - origin``."""
-    counts = sums[:, 0]
-    first, second = structure.moments(sums)
-    offsets = first / jnp.where(counts > 0, counts, 1)[:, None]
-    means = jnp.where(counts[:, None] > 0, origin + offsets, 0)
-    scatter = second - structure.outer(first, offsets)
-    return Statistics(counts, means, structure.apportion(scatter, counts))
 
 
 def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"]:
@@ -39,9 +32,9 @@ def cross_log_likelihoods(
     structure: Structure, parameters: Parameters, statistics: Statistics
 ) -> Float[Array, "K K"]:
     """Log density of the rows of cluster i, and of their labels, if they came from component j."""
-    offsets = statistics.means[:, None] - parameters.means
+    offsets = statistics.means[:, None] - parameters.means[None]
     at_means = (
-        log_peaks(structure, parameters)
+        log_peaks(structure, parameters)[None]
         - small_sum(structure.whiten(parameters.whitener, offsets) ** 2) / 2
     )
     precision = structure.precision(parameters.whitener)
@@ -53,8 +46,9 @@ def cross_log_likelihoods(
 def complete_log_likelihood(
     structure: Structure, parameters: Parameters, statistics: Statistics
 ) -> Float[Array, ""]:
-    """Log density of the rows and their labels, at a cost that does not depend on N."""
+    """Gaussian log density of the rows and their labels, at a cost that does not depend on N."""
     distances = structure.whiten(parameters.whitener, statistics.means - parameters.means)
-    at_means = log_peaks(structure, parameters) - small_sum(distances**2) / 2
+    at_means = statistics.counts * log_peaks(structure, parameters)
+    at_means -= statistics.masses * small_sum(distances**2) / 2
     spread = (structure.precision(parameters.whitener) * statistics.scatter).sum()
-    return jnp.where(statistics.counts > 0, statistics.counts * at_means, 0).sum() - spread / 2
+    return jnp.where(statistics.counts > 0, at_means, 0).sum() - spread / 2

@@ -1,6 +1,7 @@
 """Helpers for code that runs both on the host and under a JAX trace."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 import jax
@@ -17,6 +18,11 @@ def is_traced(*trees: PyTree) -> bool:
 def namespace(*trees: PyTree) -> ModuleType:
     """NumPy, which is float64 and compiles nothing, unless a value is being traced."""
     return jnp if is_traced(*trees) else np
+
+
+def lift(values: Array, like: Array) -> Array:
+    """With leading axes of length 1, up to the rank of `like`."""
+    return values[(None,) * (np.ndim(like) - values.ndim)]
 
 
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
@@ -50,3 +56,10 @@ def concatenate(trees: list[PyTree], axis: int = 0) -> PyTree:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+@contextmanager
+def usual_promotion() -> Iterator[None]:
+    """For NumPyro's code and the user's, which strict dtype or rank promotion would stop."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.arrays import lift, stored
 from jaxgmm.shapes import Array, Float
 
 _LARGEST_UNROLLED = 4
@@ -44,7 +44,7 @@ def diagonal(a: Float[Array, "... D D"]) -> Float[Array, "... D"]:
 def matvec(a: Float[Array, "... I J"], b: Float[Array, "... J"]) -> Float[Array, "... I"]:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return np.einsum("...ij,...j->...i", a, b)
-    return small_sum(a * b[..., None, :])
+    return small_sum(lift(a, b[..., None]) * lift(b[..., None, :], a))
 
 
 def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
@@ -58,7 +58,9 @@ def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
         row = entry(a, j, -2)
         factor = matvec(inverse, row)
         pivot = entry(row, j, -1) - small_sum(factor**2)
-        new = (jnp.arange(size) == j) - small_sum(factor[..., None] * inverse, -2)
+        new = lift(jnp.arange(size) == j, row).astype(a.dtype) - small_sum(
+            factor[..., None] * inverse, -2
+        )
         return with_entry(inverse, j, -2, new / jnp.sqrt(pivot)[..., None])
 
     return for_each_row(size, add_row, jnp.zeros_like(a))
@@ -69,7 +71,7 @@ def _inverse_cholesky_by_panels(a: Float[Array, "... D D"]) -> Float[Array, "...
     size, extra = a.shape[-1], -a.shape[-1] % _PANEL
     identity = jnp.eye(size + extra, dtype=a.dtype)
     padding = [(0, 0)] * (a.ndim - 2) + [(0, extra)] * 2
-    a = jnp.pad(a, padding) + identity * (np.arange(size + extra) >= size)
+    a = jnp.pad(a, padding) + lift(np.diag(np.arange(size + extra) >= size).astype(a.dtype), a)
 
     def add_panel(panel: Array, inverse: Array) -> Array:
         def part(values: Array, axis: int) -> Array:
@@ -78,7 +80,7 @@ def _inverse_cholesky_by_panels(a: Float[Array, "... D D"]) -> Float[Array, "...
         rows = part(a, -2)
         factor = matmul(rows, inverse.mT)
         pivot = part(rows, -1) - matmul(factor, factor.mT)
-        new = matmul(inverse_cholesky(pivot), part(identity, -2) - matmul(factor, inverse))
+        new = matmul(inverse_cholesky(pivot), lift(part(identity, -2), a) - matmul(factor, inverse))
         return lax.dynamic_update_slice_in_dim(inverse, new, panel * _PANEL, a.ndim - 2)
 
     inverse = lax.fori_loop(0, len(identity) // _PANEL, add_panel, jnp.zeros_like(a))
@@ -92,6 +94,7 @@ def solve_lower(lower: Float[Array, "... D D"], b: Float[Array, "... D"]) -> Flo
         return with_entry(solution, j, -1, new)
 
     shape = jnp.broadcast_shapes(lower.shape[:-1], b.shape)
+    b = jnp.broadcast_to(b, shape)
     return for_each_row(b.shape[-1], add_entry, jnp.zeros(shape, b.dtype))
 
 
@@ -111,5 +114,5 @@ def entry(a: Array, j: Array, axis: int) -> Array:
 def with_entry(a: Array, j: Array, axis: int, value: Array) -> Array:
     if isinstance(j, int):
         chosen = (np.arange(a.shape[axis]) == j).reshape(-1, *[1] * (-1 - axis))
-        return jnp.where(chosen, jnp.expand_dims(value, axis), a)
+        return jnp.where(lift(chosen, a), jnp.expand_dims(value, axis), a)
     return lax.dynamic_update_index_in_dim(a, value, j, a.ndim + axis)

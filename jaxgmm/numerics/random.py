@@ -7,6 +7,7 @@ by (key, stream, index), so it does not depend on how rows or chains are split i
 
 import enum
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.numerics.arrays import select, stored, take
-from jaxgmm.numerics.lanes import lanewise
+from jaxgmm.numerics.batching import batchwise
 from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Float, Int
 
@@ -38,11 +39,13 @@ class Stream(enum.IntEnum):
     SPLITS = 8
     CONCENTRATION = 11
     DOF = 12
+    FAMILY = 13
+    MULTIPLIERS = 14
     GAMMA = 16  # and upwards, one for each round of rejection
     CELLS = 2**16  # and upwards, one for each column
 
 
-def threefry(key: Int[Array, "2 ..."], left: Array, right: Array) -> tuple[Array, Array]:
+def threefry(key: Sequence[Array] | Array, left: Array, right: Array) -> tuple[Array, Array]:
     """Encrypt two uint32 counters with Threefry-2x32-20, on NumPy or JAX arrays."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
     left, right = left + schedule[0], right + schedule[1]
@@ -74,9 +77,9 @@ def offset_key(key: Key, index: Array) -> Key:
     return key + np.array([0, 1], np.uint32) * jnp.asarray(index).astype(jnp.uint32)
 
 
-def sibling_key(key: Key) -> Key:
+def sibling_key(key: Key, number: int = 1) -> Key:
     """One more key for the same step, which `offset_key` never reaches."""
-    return key + np.array([1, 0], np.uint32)
+    return key + np.array([number, 0], np.uint32)
 
 
 def derive(key: Key, stream: Stream, index: Array = 0) -> Key:
@@ -84,7 +87,7 @@ def derive(key: Key, stream: Stream, index: Array = 0) -> Key:
     return jnp.stack(_bits(key, stream, index))
 
 
-def _bits(key: Key, stream: Array, index: Array) -> tuple[Array, Array]:
+def _bits(key: Sequence[Array] | Array, stream: Array, index: Array) -> tuple[Array, Array]:
     return threefry(
         key, jnp.asarray(index).astype(jnp.uint32), jnp.asarray(stream).astype(jnp.uint32)
     )
@@ -136,11 +139,23 @@ def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, A
         _retry(*_attempt(Stream.GAMMA, *inputs), *inputs), np.s_[: size + count]
     )
     roots = 1 + (normals[:size] * lax.rsqrt(9 * lanes[:size])).astype(shapes.dtype)
-    boost = jnp.where(boosted, jnp.log(uniforms[:size]) / shapes, 0)
+    boost = jnp.where(boosted, jnp.log(uniforms[:size]).astype(shapes.dtype) / shapes, 0)
     return stored(log(centres * roots**3) + boost), normals[size:], uniforms[size:]
 
 
-@lanewise
+def gamma_at(
+    key: Key, index: Int[Array, "*shape"], shapes: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    """One Gamma(shape, 1) draw for each index. Shapes must exceed a half."""
+    centres, spare = (shapes - 1 / 3).astype(jnp.float32), (0, -shapes.size % _GROUP)
+    padded = stored(jnp.pad(centres.ravel(), spare, constant_values=1e30))
+    inputs = *jnp.broadcast_arrays(*key, jnp.pad(index.ravel(), spare)), padded
+    normals, _ = _retry(*_attempt(Stream.GAMMA, *inputs), *inputs)
+    roots = 1 + normals[: shapes.size].reshape(shapes.shape) * lax.rsqrt(9 * centres)
+    return (centres * roots**3).astype(shapes.dtype)
+
+
+@batchwise
 def _retry(normals: Array, ratios: Array, *lanes: Array) -> tuple[Array, Array]:
     """Repeat `_attempt` on the lanes that failed. As few do, a round takes one from each group."""
     size = len(normals)
@@ -152,7 +167,7 @@ def _retry(normals: Array, ratios: Array, *lanes: Array) -> tuple[Array, Array]:
     def retry(carry: tuple) -> tuple:
         place, stream, results = carry
         retried = _attempt(stream + 1, *(a.at[place].get(mode="clip") for a in lanes))
-        results = select(places == place, retried, results)
+        results = select(places == place[None], take(retried, None), results)
         following = first_failed(results[1])
         return following, jnp.where(following == place, stream + 1, first_stream), results
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxgmm.model.reading import StandIn
+from jaxgmm.data.reading import StandIn
 from jaxgmm.shapes import NDArray
 
 FORMAT_VERSION = 2

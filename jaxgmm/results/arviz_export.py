@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.inference.sampler import Draw
+from jaxgmm.kernels.gibbs import Draw
 from jaxgmm.shapes import NDArray
 
 _DRAW = ("chain", "draw")
+_AXES = (*_DRAW, "component", "feature", "feature_2")
 
 
 def export(
-    parameters: tuple[NDArray, NDArray, NDArray],
+    parameters: dict[str, NDArray],
     draws: Draw,
     labels: tuple[str, ...],
     x: NDArray,
@@ -22,7 +23,6 @@ def export(
         import xarray
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
-    weights, means, covariances = parameters
     statistics = {
         "total_log_likelihood": draws.log_likelihood,
         "n_occupied": draws.occupied.sum(-1),
@@ -32,17 +32,13 @@ def export(
             zip(("diverging", "acceptance_rate", "n_steps"), draws.transition, strict=True)
         )
     groups: dict[str, dict] = {
-        "posterior": {
-            "weights": ((*_DRAW, "component"), weights),
-            "means": ((*_DRAW, "component", "feature"), means),
-            "covariances": ((*_DRAW, "component", "feature", "feature_2"), covariances),
-        },
+        "posterior": {name: (_AXES[: a.ndim], a) for name, a in parameters.items()},
         "sample_stats": {name: (_DRAW, values) for name, values in statistics.items()},
         "observed_data": {"x": (("row", "feature"), x)},
     }
     if pointwise is not None:
         groups["log_likelihood"] = {
-            "x": ((*_DRAW, "row"), pointwise.reshape(*weights.shape[:2], -1))
+            "x": ((*_DRAW, "row"), pointwise.reshape(*draws.log_likelihood.shape, -1))
         }
 
     def dataset(variables: dict) -> Any:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxgmm.analysis import criteria
 from jaxgmm.analysis.alignment import usual_order
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.inference.task import Task, too_little_weight
 from jaxgmm.results import schema, text
+from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.mixture import Mixture
-from jaxgmm.results.model import Model
 from jaxgmm.runs.fitting import Optimum
+from jaxgmm.runtime.run import Run, too_little_weight
 from jaxgmm.shapes import NDArray
 
 
@@ -51,7 +52,7 @@ class Fit(Mixture):
         weights_are_counts: bool,
         runners_up: tuple["Fit", ...] = (),
     ) -> None:
-        Model.__init__(self, ensemble, columns)
+        Distribution.__init__(self, ensemble, columns)
         self.log_likelihood, self.history = float(log_likelihood), history
         self.converged, self.n_parameters = bool(converged), int(n_parameters)
         self.n_rows, self.n_restarts = float(n_rows), int(n_restarts)
@@ -59,24 +60,38 @@ class Fit(Mixture):
         self._runners_up = runners_up
 
     @classmethod
-    def from_optima(cls, task: Task, optima: list[Optimum], keeps_order: bool = False) -> "Fit":
-        size, offset, kinds = task.n_alive, task.log_likelihood_offset, task.problem.kinds
-        kinds = np.arange(size) if keeps_order else np.zeros(size) if kinds is None else kinds
+    def from_optima(cls, run: Run, optima: list[Optimum], keeps_order: bool = False) -> "Fit":
+        size, offset, exchangeable = run.n_alive, run.log_likelihood_offset, run.model.exchangeable
+        exchangeable = (
+            np.arange(size)
+            if keeps_order
+            else np.zeros(size)
+            if exchangeable is None
+            else exchangeable
+        )
 
         def one(optimum: Optimum, runners_up: tuple[Fit, ...] = ()) -> Fit:
-            ensemble = Ensemble.of_task(task, optimum.parameters).widened(task.redundant)
-            order = usual_order(ensemble.parameters.means[:size], optimum.is_empty[:size], kinds)
+            ensemble = Ensemble.of_run(run, optimum.parameters).widened(run.redundant)
+            order = usual_order(
+                ensemble.parameters.means[:size], optimum.is_empty[:size], exchangeable
+            )
+            log_likelihood = optimum.log_likelihood + offset
+            if run.redundant is not None and not ensemble.parameters.family.is_conjugate:
+                # Only for Gaussians is the density of the redundant columns a factor of its own.
+                log_likelihood = criteria.total_log_likelihood(
+                    ensemble.of_components(order), run.table.informative()
+                )
             return cls(
                 ensemble.of_components(order),
-                task.names,
-                log_likelihood=optimum.log_likelihood + offset,
+                run.table.names,
+                log_likelihood=log_likelihood,
                 history=optimum.history + offset,
                 converged=optimum.converged,
-                n_parameters=task.n_parameters,
-                n_rows=task.total_weight,
+                n_parameters=run.n_parameters,
+                n_rows=run.total_weight,
                 n_restarts=optimum.n_restarts,
-                regularised=optimum.regularised or task.redundant is not None,
-                weights_are_counts=task.has_enough_weight,
+                regularised=optimum.regularised or run.redundant is not None,
+                weights_are_counts=run.has_enough_weight,
                 runners_up=runners_up,
             )
 
@@ -111,7 +126,7 @@ class Fit(Mixture):
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         facts = list(map(schema.OPTIMUM.store, self.optima))
-        arrays = [Model._contents(fit)[1] | {"history": fit.history} for fit in self.optima]
+        arrays = [Distribution._contents(fit)[1] | {"history": fit.history} for fit in self.optima]
         return {"covariance_type": self.covariance_type, "optima": facts}, {"optima": arrays}
 
     def __repr__(self) -> str:
@@ -125,7 +140,7 @@ class Fit(Mixture):
         facts.append(found if self.n_restarts else "reached by splits and merges")
         note = "This fit is regularised, as maximum likelihood has no sound optimum here."
         return (
-            f"Fit: {text.size(self.n_components, self.n_features)}, "
+            f"Fit: {self._size()}, "
             f"{self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
             + "\n".join([", ".join(facts), *[note] * self.regularised, self._table()])
         )

@@ -7,24 +7,32 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.inference.methods import sampler_type
-from jaxgmm.inference.task import Task
-from jaxgmm.model.covariance import STRUCTURES
-from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.table import Table
+from jaxgmm.data.table import NEUTRAL_EXTRAS, Table
+from jaxgmm.kernels.requirements import training_rows
+from jaxgmm.model.options import Options
+from jaxgmm.model.structures import STRUCTURES
 from jaxgmm.results import archive, schema
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.migrations import migrate
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.posterior import Posterior
-from jaxgmm.runs.sampling import Job
+from jaxgmm.runs.samplers import restore_sweep
+from jaxgmm.runtime.run import Run
 
 
 def load(path: str | PathLike, *, prior: Callable | None = None) -> Any:
-    """Read the `Mixture`, `Fit` or `Posterior` that ``.save(path)`` wrote.
+    """Read what ``.save(path)`` wrote, in this release or an earlier one.
 
-    A file holds no code. To `resume` a run whose prior was a NumPyro function, pass that function.
+    Parameters
+    ----------
+    path : str or path
+    prior : function, optional
+        A file holds no code. To `resume` a run whose prior was a NumPyro function, pass it again.
+
+    Returns
+    -------
+    Mixture, Mixtures, Fit or Posterior
     """
     header, tree = archive.read(path)
     if prior is not None and not header.get("prior_is_function"):
@@ -33,7 +41,7 @@ def load(path: str | PathLike, *, prior: Callable | None = None) -> Any:
         migrate(header, tree)
         columns = header["columns"] and tuple(header["columns"])
         if header["kind"] == "mixture":
-            return Mixture(tree["weights"], tree["means"], tree["covariances"], columns=columns)
+            return Mixture(tree.pop("weights"), tree.pop("means"), **tree, columns=columns)
         if header["kind"] == "mixtures":
             return Mixtures(_ensemble(header, tree), columns)
         if header["kind"] == "fit":
@@ -62,19 +70,18 @@ def _fit(header: dict, tree: dict, columns: tuple[str, ...] | None) -> Fit:
 
 
 def _posterior(
-    header: dict, tree: dict, columns: tuple[str, ...] | None, prior: Callable | None
+    header: dict, tree: dict, names: tuple[str, ...] | None, function: Callable | None
 ) -> Posterior:
-    table = Table(tree["x"], columns, tree.get("sample_weight"), tree.get("labels"))
-    method = header["method"]
-    kind, options = sampler_type(method), schema.OPTIONS[method].restore(header["options"])
-    kernel = kind.restore(options, header["prior_is_function"], prior, table.values.shape[1])
-    problem = schema.MODEL.restore(tree["model"])
-    problem = problem._replace(fixed=problem.fixed or Parameters(None, None, None))
-    rows, redundant = kernel.training_rows(table), None
+    table = Table(tree["x"], names, {name: tree[name] for name in NEUTRAL_EXTRAS if name in tree})
+    method, stored = header["method"], header["options"]
+    options = Options(stored["n_components"], covariance_type=stored["covariance_type"])
+    model, columns = schema.restore_model(tree["model"], options.structure)
+    size = model.components.size if header["prior_is_function"] else None
+    sweep = restore_sweep(method, schema.OPTIONS[method].restore(stored), size, function)
+    rows, redundant = training_rows(method, table), None
     if "redundant" in tree:
         redundant = schema.REDUNDANT.restore(tree["redundant"])
         rows = rows.of_columns(np.flatnonzero(~redundant.is_dropped))
-    facts = header["n_rows"], header["total_weight"], header["dtype"], None, columns, redundant
-    task = Task(kernel, problem, rows, rows, *facts)
-    trace = schema.run_of(method, kind.state_type).restore(tree)
-    return Posterior(Job(task, table, len(trace.checkpoint.keys), header["thin"]), trace)
+    facts = header["n_rows"], header["total_weight"], header["dtype"], None, redundant
+    run = Run(sweep, options, model, columns, table, rows, rows, *facts)
+    return Posterior(run, schema.trace_of(method, sweep.state_type, header["thin"]).restore(tree))

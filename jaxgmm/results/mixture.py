@@ -1,4 +1,4 @@
-"""One Gaussian mixture."""
+"""One mixture."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,29 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model import validation
-from jaxgmm.model.reading import in_column_order, own_names, read_names
+from jaxgmm.data import validation
+from jaxgmm.data.reading import own_names, part_in_column_order, read_names
 from jaxgmm.results import text
-from jaxgmm.results.model import Model, read_only
+from jaxgmm.results.distribution import Distribution, read_only
 
 _SHOWN_COMPONENTS, _SHOWN_COLUMNS = 12, 4
 
 
-class Mixture(Model):
-    """A Gaussian mixture with known parameters.
+class Mixture(Distribution):
+    """A mixture with known parameters.
 
     Parameters
     ----------
     weights : array of shape (K,)
+        They sum to 1, less any `noise_weight`.
     means : array of shape (K, D), or (K,) for one column
     covariances : array of shape (K, D, D), or (D, D) if shared, or (K,) variances for one column
+    scales, degrees_of_freedom : optional
+        For Student-t components, in place of `covariances`: matrices shaped as those, and one
+        number or K.
+    noise_weight, noise_bounds : optional
+        For a uniform background: its share of the rows, and the least and the greatest corner of
+        its box, of shape (2, D).
     columns : sequence of str, optional
         Names by which the columns of a DataFrame are matched; by default those of `means`, if it
         is a DataFrame. Labelled means and covariances are put in this order.
@@ -30,55 +37,95 @@ class Mixture(Model):
     kind = "mixture"
 
     def __init__(
-        self, weights: Any, means: Any, covariances: Any, *, columns: Sequence[str] | None = None
+        self,
+        weights: Any,
+        means: Any,
+        covariances: Any = None,
+        *,
+        scales: Any = None,
+        degrees_of_freedom: Any = None,
+        noise_weight: Any = None,
+        noise_bounds: Any = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
-        weights = validation.as_weights(weights, "weights")
+        if (covariances is None) == (scales is None) or (
+            scales is None and degrees_of_freedom is not None
+        ):
+            raise ValueError(
+                "Give either covariances, or scales; degrees_of_freedom go with scales."
+            )
+        if (noise_weight is None) != (noise_bounds is None):
+            raise ValueError("Noise needs both noise_weight and noise_bounds.")
+        share = (
+            1
+            if noise_weight is None
+            else 1 - validation.as_number(noise_weight, "noise_weight", 0, 1)
+        )
+        weights = validation.as_weights(weights, "weights", share)
         shape = validation.as_means(means, "means", len(weights)).shape
         if columns is None and hasattr(means, "columns"):
             columns = own_names(means)
         names = read_names(columns, shape[1])
-
-        def by_name(value: Any, what: str) -> Any:
-            # A Series here has an entry for each component, not for each column.
-            return value if getattr(value, "ndim", 0) == 1 else in_column_order(value, names, what)
-
-        means = validation.as_means(by_name(means, "means"), "means", len(weights))
-        covariances = validation.as_covariances(
-            by_name(covariances, "covariances"), "covariances", *shape
+        means = validation.as_means(
+            part_in_column_order(means, names, "means"), "means", len(weights)
         )
-        super().__init__(Ensemble.from_values(weights, means, covariances), names)
+        name, scales = ("covariances", covariances) if scales is None else ("scales", scales)
+        scales = validation.as_covariances(part_in_column_order(scales, names, name), name, *shape)
+        values = {
+            "degrees_of_freedom": degrees_of_freedom,
+            "noise_weight": noise_weight,
+            "noise_bounds": part_in_column_order(noise_bounds, names, "noise_bounds"),
+        }
+        values = {name: value for name, value in values.items() if value is not None}
+        super().__init__(Ensemble.from_values(weights / share, means, scales, **values), names)
         # Kept exactly as given, in place of the values that standard units would give back.
         vars(self).update(
-            weights=read_only(weights), means=read_only(means), covariances=read_only(covariances)
+            weights=read_only(weights), means=read_only(means), scales=read_only(scales)
         )
 
     def __repr__(self) -> str:
-        return f"Mixture: {text.size(self.n_components, self.n_features)}\n{self._table()}"
+        return f"Mixture: {self._size()}\n{self._table()}"
 
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixture":
         return mixture_of(ensemble, columns)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {}, {"weights": self.weights, "means": self.means, "covariances": self.covariances}
+        name = "covariances" if self.family == "gaussian" else "scales"
+        return {}, {
+            "weights": self.weights,
+            "means": self.means,
+            name: self.scales,
+        } | self.family_values
 
     def _table(self) -> str:
-        sds = np.sqrt(np.diagonal(self.covariances, axis1=1, axis2=2))
-        labels = self.column_labels[:_SHOWN_COLUMNS]
+        sds, labels = (
+            np.sqrt(np.diagonal(self.scales, axis1=1, axis2=2)),
+            self.column_labels[:_SHOWN_COLUMNS],
+        )
+        has_tails = self.family != "gaussian"
         rows = [
             [str(k), f"{self.weights[k]:.3f}"]
             + [
                 f"{text.number(self.means[k, j], sds[k, j])} ({sds[k, j]:.3g})"
                 for j in range(len(labels))
             ]
+            + [f"{self.degrees_of_freedom[k]:.4g}"] * has_tails
             for k in range(min(self.n_components, _SHOWN_COMPONENTS))
         ]
         shortened = len(rows) < self.n_components or len(labels) < self.n_features
-        header = ["", "weight", *(f"{label} (sd)" for label in labels)]
+        header = [
+            "",
+            "weight",
+            *(f"{label} ({'scale' if has_tails else 'sd'})" for label in labels),
+        ]
+        header += ["dof"] * has_tails
+        if self.noise_bounds is not None:
+            rows.append(["noise", f"{self.noise_weight:.3f}", *[""] * (len(header) - 2)])
         return text.table(header, rows) + "\n..." * shortened
 
 
 def mixture_of(ensemble: Ensemble, columns: tuple[str, ...] | None) -> Mixture:
     """Wrap sound parameters, without the loss of a trip through covariances."""
     mixture = Mixture.__new__(Mixture)
-    Model.__init__(mixture, ensemble, columns)
+    Distribution.__init__(mixture, ensemble, columns)
     return mixture

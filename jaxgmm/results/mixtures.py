@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.analysis import predictive
+from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model.validation import as_count, as_number
+from jaxgmm.data.validation import as_count, as_number
 from jaxgmm.numerics.arrays import take
 from jaxgmm.results import text
+from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.mixture import Mixture, mixture_of
-from jaxgmm.results.model import Model
 from jaxgmm.shapes import Float, NDArray
 
 
-class Mixtures(Model):
+class Mixtures(Distribution):
     """Parameters have axes `[chain, draw, ...]`, and predictions average over the draws."""
 
     kind = "mixtures"
@@ -34,8 +34,8 @@ class Mixtures(Model):
         """Lower and upper ends of the equal-tailed credible interval of the density at each row."""
         level, rows = as_number(level, "level", 0, 1), self.read_rows(x)
         band = np.empty((2, len(rows)))
-        for part in predictive.row_pieces(self._ensemble, len(rows)):
-            logs = predictive.member_log_densities(self._ensemble, rows[part])
+        for part in prediction.row_pieces(self._ensemble, len(rows)):
+            logs = prediction.member_log_densities(self._ensemble, rows[part])
             band[:, part] = np.quantile(
                 np.exp(logs.T, order="C"), [(1 - level) / 2, (1 + level) / 2], axis=1
             )
@@ -56,7 +56,7 @@ class Mixtures(Model):
         return Mixtures(ensemble, columns)
 
     def __repr__(self) -> str:
-        return f"Mixtures: {text.size(self.n_components, self.n_features)}, {self._length()}"
+        return f"Mixtures: {self._size()}, {self._length()}"
 
     def _length(self) -> str:
         return f"{text.count(self.n_chains, 'chain')} of {text.count(self.n_draws, 'draw')}"

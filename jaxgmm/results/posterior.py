@@ -9,30 +9,30 @@ from typing import Any, Self
 import numpy as np
 
 from jaxgmm.analysis import criteria, partitions
-from jaxgmm.analysis.alignment import find_orders, reorder
+from jaxgmm.analysis.alignment import find_orders
 from jaxgmm.analysis.convergence import assess
 from jaxgmm.analysis.diagnosis import ConvergenceWarning, Diagnosis, diagnose, quick_faults
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.quantities import Quantity, component_quantities, density_probes
-from jaxgmm.inference.sampler import Transition
-from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.tiling import cpu_count
-from jaxgmm.model.validation import as_choice, as_count
+from jaxgmm.data.validation import as_choice, as_count
+from jaxgmm.kernels.gibbs import Sweep, Transition
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
-from jaxgmm.numerics.programs import in_threads
-from jaxgmm.results import arviz_export, schema, text
+from jaxgmm.results import arviz_export, schema
+from jaxgmm.results.distribution import read_only
 from jaxgmm.results.mixture import Mixture, mixture_of
 from jaxgmm.results.mixtures import Mixtures
-from jaxgmm.results.model import read_only
 from jaxgmm.results.summary import (
     Row,
     Summary,
-    describe_columns,
     describe_occupancy,
     describe_prior,
+    describe_reading,
 )
-from jaxgmm.runs.sampling import Job, Trace
+from jaxgmm.runs.samplers import prior_function
+from jaxgmm.runs.sampling import Trace, resume_sampling
+from jaxgmm.runtime.run import Run
+from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 
@@ -44,16 +44,16 @@ class Posterior(Mixtures):
 
     kind = "posterior"
 
-    def __init__(self, job: Job, trace: Trace) -> None:
-        self._narrow = Ensemble.of_task(job.task, trace.draws.parameters)
-        super().__init__(self._narrow.widened(job.task.redundant), job.table.names)
-        self._job, self._trace, self._students = job, trace, trace.draws.students
-        if job.task.redundant is not None and self._students is not None:
-            self._students = job.task.redundant.widen_students(job.kernel.structure, self._students)
+    def __init__(self, run: Run, trace: Trace) -> None:
+        self._narrow = Ensemble.of_run(run, trace.draws.parameters)
+        super().__init__(self._narrow.widened(run.redundant), run.table.names)
+        self._run, self._trace, self._predictive = run, trace, trace.draws.predictive
+        if run.redundant is not None and self._predictive is not None:
+            self._predictive = run.redundant.widen_predictive(run.model.structure, self._predictive)
 
     @property
     def method(self) -> str:
-        return self._job.kernel.method
+        return self._run.algorithm.traits.method
 
     @property
     def covariance_type(self) -> str:
@@ -62,7 +62,7 @@ class Posterior(Mixtures):
     @cached_property
     def log_likelihood(self) -> Float[NDArray, "C S"]:
         """Total over the rows at each draw, with unknown labels summed out."""
-        return read_only(self._trace.draws.log_likelihood + self._job.task.log_likelihood_offset)
+        return read_only(self._trace.draws.log_likelihood + self._run.log_likelihood_offset)
 
     @cached_property
     def n_occupied(self) -> Int[NDArray, "C S"]:
@@ -73,7 +73,9 @@ class Posterior(Mixtures):
     def occupied(self) -> Bool[NDArray, "C S K"]:
         """Which components hold rows. An empty one's parameters are a draw from the prior."""
         occupied = self._trace.draws.occupied
-        return read_only(occupied if self._orders is None else reorder(occupied, self._orders))
+        return read_only(
+            occupied if self._orders is None else np.take_along_axis(occupied, self._orders, 2)
+        )
 
     @property
     def divergences(self) -> Int[NDArray, " C"]:
@@ -106,15 +108,14 @@ class Posterior(Mixtures):
         used |= ensemble.parameters.whitener.shape[2] == 1
         n_pieces = ensemble.parameters.means.size * self.n_features // 2**22 + 1
         total = sum(
-            ensemble.pick(part)
-            .covariances()
-            .sum(0, where=ensemble.gather(used, part)[..., None, None])
+            ensemble.pick(part).scales().sum(0, where=ensemble.gather(used, part)[..., None, None])
             for part in np.array_split(np.arange(ensemble.size), n_pieces)
         )
         return Mixture(
             self.weights.mean((0, 1)),
             means,
-            total / used.sum((0, 1))[:, None, None],
+            scales=total / used.sum((0, 1))[:, None, None],
+            **{name: values.mean((0, 1)) for name, values in self.family_values.items()},
             columns=self.columns,
         )
 
@@ -125,19 +126,22 @@ class Posterior(Mixtures):
 
     def coclustering(self, rows: Any = None) -> Float[NDArray, "N N"]:
         """Probability that two of the fitted rows share a component. `rows` indexes a subset."""
-        table = self._job.table
+        table = self._run.table
         if rows is not None:
             table = table.take(np.atleast_1d(np.arange(len(table.values))[rows]))
         return partitions.coclustering(self._ensemble, table)
 
     def partition(self, *, loss: str = "vi") -> Int[NDArray, " N"]:
-        """A cluster for each fitted row, of least expected `"vi"` or `"binder"` loss."""
+        """A cluster for each fitted row, of least expected `"vi"` or `"binder"` loss.
+
+        Noise is -1.
+        """
         term = as_choice(loss, "loss", partitions.LOSSES)
-        return partitions.partition(self._aligned, self._job.table, term)
+        return partitions.partition(self._aligned, self._run.table, term)
 
     def to_arviz(self, *, log_likelihood: bool = False) -> Any:
         """For ArviZ. `log_likelihood=True` adds the pointwise values that `az.loo` needs."""
-        table, pointwise = self._job.table, None
+        table, pointwise = self._run.table, None
         if log_likelihood:
             table = table.informative()
             require_memory(
@@ -148,7 +152,10 @@ class Posterior(Mixtures):
             if table.weights is not None:
                 table = table.written_out()
             pointwise = criteria.pointwise_log_likelihood(self._ensemble, table)
-        parameters = self.weights, self.means, self.covariances
+        family, values = self._ensemble.parameters.family, self.family_values
+        name = "covariances" if self.family == "gaussian" else "scales"
+        parameters = {"weights": self.weights, "means": self.means, name: self.scales}
+        parameters |= {field: values[field] for field in family.estimated_fields}
         return arviz_export.export(
             parameters,
             self._trace.draws._replace(log_likelihood=self.log_likelihood),
@@ -160,12 +167,12 @@ class Posterior(Mixtures):
     def resume(self, n_draws: int, *, progress: bool | None = None) -> "Posterior":
         """A new posterior with `n_draws` more in each chain, as if the run had never stopped."""
         n_draws = as_count(n_draws, "n_draws")
-        trace = self._job.resume(self._trace, n_draws, progress)
-        return Posterior(self._job, trace).checked(self.n_draws + n_draws)
+        trace = resume_sampling(self._run, self._trace, n_draws, progress)
+        return Posterior(self._run, trace).checked(self.n_draws + n_draws)
 
     def plain_faults(self) -> list[str]:
         """What a cheap look shows to be wrong; `diagnose` looks at everything."""
-        return quick_faults(self._trace.draws, self._n_parameters, self._trace.ancestry)
+        return quick_faults(self._trace.draws, self._n_parameters, self._trace.agreement)
 
     def checked(self, n_wanted: int) -> Self:
         """Warn of an interruption, and of whatever a cheap look shows to be wrong."""
@@ -181,15 +188,15 @@ class Posterior(Mixtures):
 
     def __repr__(self) -> str:
         return (
-            f"Posterior: {text.size(self.n_components, self.n_features)}, {self.covariance_type} "
-            f"covariances, {self._job.task.total_weight:,.10g} rows\n"
+            f"Posterior: {self._size()}, {self.covariance_type} "
+            f"covariances, {self._run.total_weight:,.10g} rows\n"
             f"{self._length()} by {self.method} sampling, log-likelihood "
             f"{self.log_likelihood.mean():.2f} (sd {self.log_likelihood.std():.2f})"
         )
 
     @property
     def _n_parameters(self) -> int:
-        return self._job.kernel.n_parameters(self._job.task.n_columns)
+        return self._run.model.n_parameters(self.n_components)
 
     @property
     def _transition(self) -> Transition:
@@ -199,25 +206,26 @@ class Posterior(Mixtures):
 
     @cached_property
     def _orders(self) -> Int[NDArray, "C S K"] | None:
-        kinds = self._job.task.problem.kinds
-        kinds = np.zeros(self.n_components, int) if kinds is None else kinds
-        if len(set(kinds)) == self.n_components:
+        exchangeable = self._run.model.exchangeable
+        exchangeable = np.zeros(self.n_components, int) if exchangeable is None else exchangeable
+        if len(set(exchangeable)) == self.n_components:
             return None
         occupied = self._trace.draws.occupied
-        return find_orders(self._narrow, occupied, self.log_likelihood, kinds, self._trace.init)
+        return find_orders(
+            self._narrow, occupied, self.log_likelihood, exchangeable, self._trace.init
+        )
 
     @cached_property
     def _aligned(self) -> Ensemble:
-        if (orders := self._orders) is None:
-            return self._ensemble
-        parameters = Parameters(*(reorder(values, orders) for values in self._ensemble.parameters))
-        return replace(self._ensemble, parameters=parameters)
+        return (
+            self._ensemble if self._orders is None else self._ensemble.of_components(self._orders)
+        )
 
     @cached_property
     def _summary(self) -> Summary:
-        job, trace = self._job, self._trace
-        order = np.arange(self.n_chains) if trace.ancestry is None else trace.ancestry.order
-        probes = density_probes(self._narrow, job.task.overview.values)
+        run, trace = self._run, self._trace
+        order = np.arange(self.n_chains) if trace.agreement is None else trace.agreement.order
+        probes = density_probes(self._narrow, run.overview.values)
 
         def measure(quantity: Quantity) -> tuple:
             convergence = assess(quantity.draws, order)
@@ -229,41 +237,39 @@ class Posterior(Mixtures):
         label_free = ["log_likelihood", *(probe.name for probe in probes)]
         convergences = {name: convergence for name, convergence, _ in measured}
         diagnosis = diagnose(
-            convergences, label_free, trace.draws, self._n_parameters, trace.ancestry
+            convergences, label_free, trace.draws, self._n_parameters, trace.agreement
         )
         notes = describe_occupancy(self.occupied)
-        if job.kernel.prior_is_function:
+        if prior_function(run) is not None:
             notes.append("Prior: a NumPyro function.")
         else:
             notes.append(
-                describe_prior(
-                    job.kernel.structure, job.task.problem, trace.checkpoint.states.hyper
-                )
+                describe_prior(run.model, run.columns.units, trace.checkpoint.states.hyper)
             )
-        notes += describe_columns(job.task, self.column_labels)
+        notes += describe_reading(run, self.column_labels)
         return Summary(
             repr(self), {name: row for name, _, row in measured[len(probes) :]}, notes, diagnosis
         )
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        job, task = self._job, self._job.task
+        run = self._run
+        assert isinstance(run.algorithm, Sweep)
+        options = {"n_components": self.n_components, "covariance_type": self.covariance_type}
         settings = {
             "method": self.method,
-            "options": schema.OPTIONS[self.method].store(job.kernel),
-            "prior_is_function": job.kernel.prior_is_function,
-            "thin": job.thin,
-            "dtype": task.dtype,
-            "n_rows": task.n_rows,
-            "total_weight": float(task.total_weight),
+            "options": options | schema.OPTIONS[self.method].store(run.algorithm),
+            "prior_is_function": prior_function(run) is not None,
+            "thin": self._trace.thin,
+            "dtype": run.dtype,
+            "n_rows": run.n_rows,
+            "total_weight": float(run.total_weight),
         }
-        rows = {
-            "x": job.table.values,
-            "sample_weight": job.table.weights,
-            "labels": job.table.labels,
+        return settings, {
+            "x": run.table.values,
+            **run.table.extras,
+            "model": schema.store_model(run.model, run.columns),
+            "redundant": run.redundant and schema.REDUNDANT.store(run.redundant),
+            **schema.trace_of(self.method, run.algorithm.state_type, self._trace.thin).store(
+                self._trace
+            ),
         }
-        model = {
-            "model": schema.MODEL.store(task.problem),
-            "redundant": task.redundant and schema.REDUNDANT.store(task.redundant),
-        }
-        run = schema.run_of(self.method, job.kernel.state_type).store(self._trace)
-        return settings, rows | model | run

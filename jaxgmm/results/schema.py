@@ -5,20 +5,28 @@ Those on the right are today's attributes, and may change freely.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgmm.inference.driver import Checkpoint
-from jaxgmm.inference.sampler import Draw, Transition
-from jaxgmm.model.columns import Columns
-from jaxgmm.model.parameters import Parameters, Units
-from jaxgmm.model.prior import Hyper, Rounding, StandardPrior
-from jaxgmm.model.problem import Modes, Problem
+from jaxgmm.data.columns import Columns
+from jaxgmm.data.units import Units
+from jaxgmm.kernels.gibbs import Draw, Transition
+from jaxgmm.model.components import Components, Fixed, Size
+from jaxgmm.model.families import type_with_fields
+from jaxgmm.model.family import Family
+from jaxgmm.model.model import Model
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.predictive import Predictive
 from jaxgmm.model.redundancy import Redundant
-from jaxgmm.model.student import Students
+from jaxgmm.model.standard_prior import Hyper, Rounding, StandardPrior
+from jaxgmm.model.structures import Structure
+from jaxgmm.model.target import Modes
+from jaxgmm.model.weights import Dirichlet
 from jaxgmm.runs.sampling import Trace
-from jaxgmm.search.chains import Ancestry
+from jaxgmm.runtime.driver import Checkpoint
+from jaxgmm.search.chains import Agreement
 
 
 class Folder(NamedTuple):
@@ -59,7 +67,26 @@ def _same(*names: str) -> dict[str, Any]:
 
 
 UNITS = Folder(Units, _same("centre", "scale"))
-PARAMETERS = Folder(Parameters, _same("log_weights", "means", "whitener"))
+
+
+def _store_family(family: Family) -> dict[str, Any]:
+    """A family's fields have their public names, which tell the family too."""
+    return dict(vars(family))
+
+
+def _restore_family(stored: dict[str, Any] | None) -> Family:
+    return type_with_fields(stored or {})(**stored or {})
+
+
+class _ParametersFolder(Folder):
+    def store(self, value: Any) -> dict[str, Any]:
+        return super().store(value) | {"family": _store_family(value.family)}
+
+    def restore(self, stored: dict[str, Any]) -> Any:
+        return super().restore(stored)._replace(family=_restore_family(stored.get("family")))
+
+
+PARAMETERS = _ParametersFolder(Parameters, _same("log_weights", "means", "whitener"))
 REDUNDANT = Folder(
     Redundant, {"units": ("units", UNITS), **_same("is_dropped", "relations", "log_likelihood")}
 )
@@ -69,7 +96,7 @@ _COLUMNS = Folder(
     Columns,
     {
         "units": ("units", UNITS),
-        **_same("mean", "variance", "extent", "width", "resolution", "tie_rate"),
+        **_same("mean", "variance", "least", "extent", "width", "resolution", "tie_rate"),
     },
 )
 _PRIOR = Folder(
@@ -77,29 +104,20 @@ _PRIOR = Folder(
     {
         "initial": ("initial", _LEARNED),
         "rounding": ("rounding", Folder(Rounding, _same("variance", "relative"))),
-        **_same("mean", "concentration_rate", "mean_precision_rate", "scale_rate"),
+        **_same("mean", "mean_precision_rate", "scale_rate"),
         **_same("most_spare_dof", "scale_floor"),
-    },
-)
-MODEL = Folder(
-    Problem,
-    {
-        "columns": ("columns", _COLUMNS),
-        "prior": ("prior", _PRIOR),
-        "fixed": ("fixed", PARAMETERS),
-        "exchangeable": "kinds",
     },
 )
 
 _TRANSITION = Folder(Transition, _same("diverging", "acceptance", "n_leapfrog"))
-_STUDENTS = Folder(
-    Students, {"parameters": ("parameters", PARAMETERS), **_same("mean_variance", "dof")}
+_PREDICTIVE = Folder(
+    Predictive, {"parameters": ("parameters", PARAMETERS), **_same("mean_variance", "dof")}
 )
 _DRAWS = Folder(
     Draw,
     {
         "parameters": ("parameters", PARAMETERS),
-        "students": ("students", _STUDENTS),
+        "students": ("predictive", _PREDICTIVE),
         "transition": ("transition", _TRANSITION),
         **_same("log_likelihood", "occupied"),
     },
@@ -115,7 +133,7 @@ _STATES = {
 }
 _MODES = Folder(Modes, {"parameters": ("parameters", PARAMETERS), **_same("log_normalisers")})
 
-_OPTIONS = _same("n_components", "covariance_type", "keep_students")
+_OPTIONS: dict[str, Any] = {"keep_students": "keeps_predictive"}
 OPTIONS = {
     "blocked": Folder(dict, _OPTIONS),
     "collapsed": Folder(dict, _OPTIONS),
@@ -134,20 +152,56 @@ OPTIMUM = Folder(
 """In the header, for each of a fit's optima."""
 
 
-def run_of(method: str, state_type: type) -> Folder:
+def trace_of(method: str, state_type: type, thin: int) -> Folder:
     states = {"parameters": ("parameters", PARAMETERS), "learned": ("hyper", _LEARNED)}
     checkpoint = {
         "states": ("states", Folder(state_type, states | _STATES[method])),
-        "arithmetic": "rungs",
+        "arithmetic": "levels",
         **_same("keys", "step"),
     }
     return Folder(
-        Trace,
+        partial(Trace, thin=thin),
         {
             "draws": ("draws", _DRAWS),
             "checkpoint": ("checkpoint", Folder(Checkpoint, checkpoint)),
-            "search": ("ancestry", Folder(Ancestry, _same("n_searches", "n_agreeing", "order"))),
+            "search": ("agreement", Folder(Agreement, _same("n_searches", "n_agreeing", "order"))),
             "modes": ("modes", _MODES),
             "init": ("init", PARAMETERS),
         },
+    )
+
+
+def store_model(model: Model, columns: Columns) -> dict[str, Any]:
+    weights, prior, fixed = model.weights, model.prior, model.components.fixed
+    return {
+        "columns": _COLUMNS.store(columns),
+        "prior": _PRIOR.store(prior)
+        | {"initial": _LEARNED.store(model.first_hyper), "concentration_rate": weights.rate},
+        "fixed": {
+            "log_weights": weights.fixed,
+            "means": fixed.means,
+            "whitener": fixed.whitener,
+            "family": fixed.family,
+        },
+        "family": _store_family(model.components.family),
+        "exchangeable": model.exchangeable,
+    }
+
+
+def restore_model(stored: dict[str, Any], structure: Structure) -> tuple[Model, Columns]:
+    prior, held = _PRIOR.restore(stored["prior"]), stored.get("fixed", {})
+    weights = Dirichlet(
+        prior.initial.concentration,
+        stored["prior"].get("concentration_rate"),
+        held.get("log_weights"),
+    )
+    components = Components(
+        Size(*prior.mean.shape),
+        structure,
+        _restore_family(stored.get("family")),
+        prior._replace(initial=prior.initial._replace(concentration=None)),
+        Fixed(held.get("means"), held.get("whitener"), held.get("family", {})),
+    )
+    return Model(weights, components, stored.get("exchangeable")), _COLUMNS.restore(
+        stored["columns"]
     )

@@ -12,11 +12,11 @@ import numpy as np
 from jaxgmm.analysis.convergence import Convergence
 from jaxgmm.analysis.diagnosis import Diagnosis
 from jaxgmm.analysis.quantities import Quantity
-from jaxgmm.inference.task import Task
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.prior import Hyper
-from jaxgmm.model.problem import Problem
+from jaxgmm.data.units import Units
+from jaxgmm.model.model import Model
+from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.results import text
+from jaxgmm.runtime.run import Run
 from jaxgmm.shapes import Bool, NDArray
 
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
@@ -116,10 +116,9 @@ class Summary(Mapping[str, Row]):
         return header, cells
 
 
-def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> str:
+def describe_prior(model: Model, units: Units, reached: Hyper) -> str:
     """In the data's units. A learned value is given as its median over the chains' last states."""
-    prior, units, fixed = problem.prior, problem.columns.units, problem.fixed
-    assert prior is not None
+    structure, prior, fixed = model.structure, model.components.given_prior, model.components.fixed
 
     def shown(name: str, values: np.ndarray, rate: object = None) -> str:
         return (
@@ -136,8 +135,8 @@ def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> st
         reached = reached._replace(scale=reached.scale * structure.expand(usual))
     concentration, mean_precision, scale, dof = (np.median(part, axis=0) for part in reached[:4])
     parts = ["fixed weights"]
-    if fixed.log_weights is None:
-        parts = [shown("concentration", collapsed(concentration), prior.concentration_rate)]
+    if model.weights.fixed is None:
+        parts = [shown("concentration", collapsed(concentration), model.weights.rate)]
     if fixed.means is None:
         parts += [
             shown("mean", collapsed(units.restore(prior.mean))),
@@ -155,16 +154,18 @@ def describe_prior(structure: Structure, problem: Problem, reached: Hyper) -> st
         parts += [shown("dof", dof, prior.most_spare_dof), shown("scale", scale, prior.scale_rate)]
         parts[-1] += " with a factor for each component" * (reached.factors is not None)
     else:
-        parts.append("fixed covariances")
+        parts.append(
+            "fixed covariances" if model.components.family.is_conjugate else "fixed scales"
+        )
+    priors = model.components.family.priors()
+    parts += [f"fixed {n}" if n in fixed.family else f"{n} {priors[n]}" for n in priors]
     return f"Prior: {', '.join(parts)}."
 
 
-def describe_columns(task: Task, labels: tuple[str, ...]) -> list[str]:
+def describe_reading(run: Run, labels: tuple[str, ...]) -> list[str]:
     """Notes on how the columns were taken."""
-    prior, columns, notes = task.problem.prior, task.problem.columns, []
-    is_dropped = (
-        np.zeros(len(labels), bool) if task.redundant is None else task.redundant.is_dropped
-    )
+    prior, columns, notes = run.model.prior, run.columns, []
+    is_dropped = np.zeros(len(labels), bool) if run.redundant is None else run.redundant.is_dropped
     if prior is not None and prior.rounding is not None:
         steps = zip(
             compress(labels, ~is_dropped), columns.intervals * columns.units.scale, strict=True

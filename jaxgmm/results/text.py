@@ -16,10 +16,6 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def size(n_components: int, n_columns: int) -> str:
-    return f"{count(n_components, 'component')}, {count(n_columns, 'column')}"
-
-
 def listing(items: Sequence[str], most: int = 16) -> str:
     return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
 

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.inference.batches import Stage, Work
-from jaxgmm.inference.driver import Schedule
-from jaxgmm.inference.em import EMState, Status
-from jaxgmm.inference.placement import agreed
-from jaxgmm.inference.task import Task
-from jaxgmm.inference.variational import estimate
+from jaxgmm.kernels.em import EMState, Status
+from jaxgmm.kernels.variational import estimate
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import LADDERS, Ladder
-from jaxgmm.model.prior import Hyper, Prior
+from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.rows.arithmetic import Needs
+from jaxgmm.runtime.driver import Schedule
+from jaxgmm.runtime.hosts import agreed
+from jaxgmm.runtime.run import Run
+from jaxgmm.runtime.stages import Stage, Work
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.climbs import Limits, Polished, Starts, scores_of
 from jaxgmm.search.finder import Found, Search
@@ -46,7 +46,7 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitting:
-    task: Task
+    run: Run
     key: random.Key
     plan: Policy
     max_iter: int
@@ -55,35 +55,33 @@ class Fitting:
     needs_bound: bool = False
 
     def __post_init__(self) -> None:
-        task = self.task
+        run = self.run
         self.require_possible(1)
-        n_rows = max(task.n_rows, task.total_weight)
-        if task.problem.prior is not None:
-            task.require_enough_weight("a prior")
-        elif n_rows < task.n_alive:
-            raise ValueError(f"x has {n_rows:,.0f} rows, too few for {task.n_alive} components.")
+        n_rows = max(run.n_rows, run.total_weight)
+        if run.model.prior is not None:
+            run.require_enough_weight("a prior")
+        elif n_rows < run.n_alive:
+            raise ValueError(f"x has {n_rows:,.0f} rows, too few for {run.n_alive} components.")
 
     def require_possible(self, n_tables: int) -> None:
         n_runs = n_tables * (self.plan.n_init or policy.MOST_OPTIMA)
-        record = self.task.kernel.empty_record(self.task.problem)
+        record = self.run.algorithm.empty_record(self.run.model)
         Schedule(0, self.max_iter + 1).require_possible(n_runs, record, "Lower n_init or max_iter.")
 
-    def run(self, start: Parameters | None = None) -> Work[Fitted]:
-        task = self.task
-        if task.problem.prior is None and self._has_odd_weights():
+    def work(self, start: Parameters | None = None) -> Work[Fitted]:
+        run = self.run
+        if run.model.prior is None and self._has_odd_weights():
             return (yield from self._with_unit_weights(start))
         if start is not None:
             own = Starts(take(start, None), None)
-            polished = yield from self._polish(task.stage(1, self._ladder(1)), own)
+            polished = yield from self._polish(run.stage(1, self._needs), own)
             if self._is_sound(polished)[0]:
                 return Fitted(self._listed(polished, [1], [0]))
-        prior = task.kernel.complete_prior() or Prior()
-        key = agreed(self.key, task.devices)
-        search = Search(task, task.problem_under(prior, task.n_alive), key, self.plan)
-        return (yield from self._finish(search, (yield from search.run(start))))
+        search = Search(run, agreed(self.key, run.devices), self.plan)
+        return (yield from self._finish(search, (yield from search.find(start))))
 
     def _finish(self, search: Search, found: Found) -> Work[Fitted]:
-        task = self.task
+        run = self.run
         width = search.wave.n_optima if search.is_whole else policy.N_SURVIVORS
         ranked, votes = take((found.states, found.votes), slice(width))
         states = yield from search.narrowed(ranked)
@@ -93,23 +91,23 @@ class Fitting:
             starts = take(
                 concatenate([starts, self._estimates(search, found.seed_ends)]), slice(width)
             )
-        elif self.tol > 0 and task.problem.prior is None and not self.needs_bound:
+        elif self.tol > 0 and run.model.prior is None and not self.needs_bound:
             width, plain = (
                 width + search.wave.n_plain,
                 take(found.seeds, slice(search.wave.n_plain)),
             )
         references = [*starts.parameters.whitener, *[None] * len(plain.means)]
         starts = starts._replace(parameters=concatenate([starts.parameters, plain]))
-        stage = replace(task.stage(width, self._ladder(width)), layouts=search.whole.layouts)
+        stage = replace(run.stage(width, self._needs), layouts=search.whole.layouts)
         # A searched start can already pass for converged, though it is no result of EM.
         polished = yield from self._polish(
             stage, starts, policy.LEAST_STEPS if search.is_whole else 1
         )
         sound = self._sound_optima(polished, votes, references, take(states.hyper, 0))
-        rivals = [run for run in sound if run < len(votes)] if 0 in sound else []
+        rivals = [index for index in sound if index < len(votes)] if 0 in sound else []
         best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
-        listed = sorted(sound, key=lambda run: (run != best, -polished.states.objective[run]))
-        optima = self._listed(polished, [sound[run] for run in listed], listed)
+        listed = sorted(sound, key=lambda index: (index != best, -polished.states.objective[index]))
+        optima = self._listed(polished, [sound[index] for index in listed], listed)
         if best is None:
             top, state = take((ranked, states), slice(1))
             if not search.is_whole:
@@ -122,7 +120,7 @@ class Fitting:
         self, polished: Polished, votes: NDArray, references: list[NDArray | None], hyper: Hyper
     ) -> dict[int, int]:
         """Votes, by run. Runs to one optimum are judged once, by the one from the best basin."""
-        ends, count, problem = polished.states, len(references), self.task.problem
+        ends, count, model = polished.states, len(references), self.run.model
         is_searched = np.array([reference is not None for reference in references])
         is_sound = self._is_sound(polished) & (is_searched | (ends.status == Status.CONVERGED))
         scores = np.where(is_sound, ends.objective, -np.inf)
@@ -131,23 +129,25 @@ class Fitting:
             ends.parameters, ends.counts, scores, votes, count, -np.arange(count)
         )
         return {
-            run: total
-            for run, total in zip(runs, votes, strict=True)
-            if problem.prior is not None
-            or is_regular(
-                self.task.kernel.structure, problem, take(polished, run), references[run], hyper
-            )
+            index: total
+            for index, total in zip(runs, votes, strict=True)
+            if model.prior is not None
+            or is_regular(model, take(polished, index), references[index], hyper)
         }
 
     def _judge(
         self, search: Search, ranked: EMState, states: EMState, polished: EMState, rivals: list[int]
     ) -> Work[tuple[int | None, float]]:
         """The run to return, if the best basin has a sound optimum; and that basin's bound."""
-        ends = Starts(take(polished.parameters, rivals), take(states.hyper, rivals))
+        # The prior would count against a family's own values at their limits, in any basin.
+        parameters = take(polished.parameters, rivals)._replace(
+            family=take(states.parameters.family, rivals)
+        )
+        ends = Starts(parameters, take(states.hyper, rivals))
         best = 0 if rivals else None
         if search.is_whole:
-            problem = self.task.problem
-            if rivals and self.tol > 0 and problem.prior is None and problem.ridge is None:
+            model = self.run.model
+            if rivals and self.tol > 0 and model.prior is None and model.components.ridge is None:
                 there = yield from search.climb_on(search.exact, take(ends, [0]), 1)
                 best = 0 if there.objective[0] > states.objective[0] - policy.SAME_BASIN else None
             return best, ranked.objective[0]
@@ -175,19 +175,19 @@ class Fitting:
     def _has_odd_weights(self) -> bool:
         """Whether the weights' total means nothing: they are too light, or no counts. BIC, which
         goes with the bound, takes even those as counts."""
-        task, weights = self.task, self.task.rows.weights
-        if weights is None or task.total_weight <= task.n_rows or self.needs_bound:
-            return task.total_weight < task.n_rows
-        return bool(agreed((weights % 1).any(), task.devices))
+        run, weights = self.run, self.run.rows.weights
+        if weights is None or run.total_weight <= run.n_rows or self.needs_bound:
+            return run.total_weight < run.n_rows
+        return bool(agreed((weights % 1).any(), run.devices))
 
     def _with_unit_weights(self, start: Parameters | None) -> Work[Fitted]:
         """Maximum likelihood ignores the weights' total, but the search would not."""
-        task, unit = self.task, self.task.total_weight / self.task.n_rows
-        assert task.rows.weights is not None
-        rows = replace(task.rows, weights=task.rows.weights / unit)
-        overview = rows if task.overview is task.rows else task.overview
-        scaled = replace(task, rows=rows, overview=overview, total_weight=task.n_rows)
-        fitted = yield from replace(self, task=scaled).run(start)
+        run, unit = self.run, self.run.total_weight / self.run.n_rows
+        assert run.rows.weights is not None
+        rows = run.rows.with_extras(sample_weight=run.rows.weights / unit)
+        overview = rows if run.overview is run.rows else run.overview
+        scaled = replace(run, rows=rows, overview=overview, total_weight=run.n_rows)
+        fitted = yield from replace(self, run=scaled).work(start)
         optima = [
             o._replace(log_likelihood=unit * o.log_likelihood, history=unit * o.history)
             for o in fitted.optima
@@ -195,34 +195,34 @@ class Fitting:
         return fitted._replace(optima=optima, search_error=unit * fitted.search_error)
 
     def _estimates(self, search: Search, states: EMState) -> Starts:
-        problem = self.task.problem
-        parameters = estimate(structure := self.task.kernel.structure, states, search.problem)
-        if problem.ridge is not None and problem.fixed.whitener is None:
+        model, structure = self.run.model, search.structure
+        parameters = estimate(search.model, states)
+        if model.components.ridge is not None and model.components.fixed.whitener is None:
             wider = structure.covariance(parameters.whitener) + structure.from_diagonal(
-                problem.ridge
+                model.components.ridge
             )
             parameters = parameters._replace(whitener=structure.whitener(wider))
-        return Starts(parameters, problem.prior and states.hyper)
+        return Starts(parameters, model.prior and states.hyper)
 
     def _polish(self, stage: Stage, starts: Starts, min_iter: int = 0) -> Work[Polished]:
         limits = Limits(self.max_iter, self.tol, min(min_iter, self.max_iter - 1))
         polished = yield from climbs.polish(stage, starts, limits, self.progress)
-        polished = agreed(polished, self.task.devices)
-        if self.task.dtype == "float32" and polished.states.status[0] == Status.IMPRECISE:
+        polished = agreed(polished, self.run.devices)
+        if self.run.dtype == "float32" and polished.states.status[0] == Status.IMPRECISE:
             raise ValueError("A component is too thin for float32. Leave dtype unset.")
         return polished
 
-    def _ladder(self, n_runs: int) -> Ladder | None:
+    @property
+    def _needs(self) -> Needs | None:
         # Some runs collapse, which float32 cannot tell from its own rounding; nor can it resolve
         # a very fine tolerance.
-        exacting = self.tol > 0 and (self.task.is_small(n_runs, 2**17) or self.tol < 1e-9)
-        return LADDERS["float64"] if exacting else None
+        return Needs(float64_size=np.inf if self.tol < 1e-9 else 2**17) if self.tol > 0 else None
 
     def _is_sound(self, polished: Polished) -> Bool[NDArray, " C"]:
         """Whether a run has neither collapsed nor, in converging, left a component empty."""
         states = polished.states
         is_sound = np.isfinite(scores_of(states))
-        if self.task.problem.prior is None and self.tol > 0:
+        if self.run.model.prior is None and self.tol > 0:
             is_sound &= ~is_empty(states).any(1)
         return is_sound
 
@@ -230,13 +230,13 @@ class Fitting:
         states = polished.states
         return [
             Optimum(
-                take(states.parameters, run),
-                is_empty(states)[run],
-                float(states.log_likelihood[run]),
-                polished.histories[run, : states.n_iter[run] + 1].copy(),
-                states.status[run] == Status.CONVERGED,
+                take(states.parameters, index),
+                is_empty(states)[index],
+                float(states.log_likelihood[index]),
+                polished.histories[index, : states.n_iter[index] + 1].copy(),
+                states.status[index] == Status.CONVERGED,
                 int(count),
                 False,
             )
-            for run, count in zip(runs, votes, strict=True)
+            for index, count in zip(runs, votes, strict=True)
         ]

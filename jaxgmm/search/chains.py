@@ -4,18 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.inference.batches import Work
-from jaxgmm.inference.em import EMState
-from jaxgmm.inference.variational import mixture_weights
-from jaxgmm.model.problem import Modes
+from jaxgmm.kernels.em import EMState
+from jaxgmm.kernels.variational import mixture_weights
+from jaxgmm.model.target import Modes
 from jaxgmm.numerics.arrays import take
+from jaxgmm.runtime.stages import Work
 from jaxgmm.search.climbs import Starts
 from jaxgmm.search.finder import Search
 from jaxgmm.search.policy import CHAIN_TEMPERATURE, MARGIN, MOST_OPTIMA
 from jaxgmm.shapes import Float, Int, NDArray
 
 
-class Ancestry(NamedTuple):
+class Agreement(NamedTuple):
     """How independent the starts were."""
 
     n_searches: int
@@ -27,8 +27,8 @@ class Ancestry(NamedTuple):
 
 def start_chains(
     search: Search, n_chains: int, can_jump: bool
-) -> Work[tuple[Starts, Ancestry, Modes | None]]:
-    found = yield from search.run()
+) -> Work[tuple[Starts, Agreement, Modes | None]]:
+    found = yield from search.find()
     states = found.states
     if len(states.n_iter) > 1 or search.is_whole:  # a sample's only optimum is start enough
         states = yield from search.settle(states)
@@ -36,11 +36,11 @@ def start_chains(
     shares = np.exp((scores - scores[0]) / CHAIN_TEMPERATURE).cumsum()
     chosen = take(states, np.searchsorted(shares, np.arange(n_chains) / n_chains * shares[-1]))
     parameters = chosen.parameters._replace(log_weights=mixture_weights(chosen))
-    starts = Starts(parameters.with_fixed_in_each(search.problem.fixed), chosen.hyper)
-    ancestry = Ancestry(
+    starts = Starts(search.model.held_in_each(parameters), chosen.hyper)
+    agreement = Agreement(
         len(found.shortfalls), int((found.shortfalls < MARGIN).sum()), np.arange(n_chains)
     )
-    return starts, ancestry, _modes(states, scores) if can_jump and len(shares) > 1 else None
+    return starts, agreement, _modes(states, scores) if can_jump and len(shares) > 1 else None
 
 
 def _modes(states: EMState, scores: Float[NDArray, " modes"]) -> Modes:

@@ -1,20 +1,17 @@
 """Batches of seeds and of climbs, and where they ended."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxgmm.inference.batches import Batch, Stage, Work
-from jaxgmm.inference.driver import Checkpoint, Driver, Schedule
-from jaxgmm.inference.em import EMState, Status
-from jaxgmm.inference.seeding import seed_parameters
-from jaxgmm.model.covariance import Structure
+from jaxgmm.kernels.em import EMState, Status
+from jaxgmm.kernels.seeding import seed_parameters
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.prior import Hyper
-from jaxgmm.model.problem import Problem
+from jaxgmm.model.standard_prior import Hyper
+from jaxgmm.model.target import Target
 from jaxgmm.numerics.arrays import repeat
+from jaxgmm.runtime.driver import Checkpoint, Driver, Schedule
+from jaxgmm.runtime.stages import Batch, Stage, Work
 from jaxgmm.search.policy import same_score
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
@@ -95,13 +92,11 @@ def distinct(
 
 
 def _draw_seeds(driver: Driver, runs: tuple[NDArray, ...]) -> Parameters:
-    return driver.map(_seed_group, (driver.kernel.structure, driver.kernel.n_components), runs)
+    return driver.map(_seed, runs)
 
 
-def _seed_group(
-    model: tuple[Structure, int], runs: tuple[Array, ...], problem: Problem
-) -> Parameters:
-    return jax.vmap(partial(seed_parameters, *model), (problem.chain_axis, 0, 0, 0))(problem, *runs)
+def _seed(run: tuple[Array, ...], target: Target) -> Parameters:
+    return seed_parameters(target, *run)
 
 
 def _limited(starts: Starts, limits: Limits) -> tuple[Starts, Limits]:

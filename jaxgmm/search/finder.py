@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.inference.batches import Stage, Work
-from jaxgmm.inference.em import EMState
-from jaxgmm.inference.placement import agreed, is_local
-from jaxgmm.inference.task import Task
-from jaxgmm.inference.variational import Variational
-from jaxgmm.model.coreset import coreset, coreset_size
+from jaxgmm.data.coreset import coreset_size, draw_coreset
+from jaxgmm.kernels.em import EMState
+from jaxgmm.kernels.variational import Variational
 from jaxgmm.model.hyper import with_dof
+from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.precision import LADDERS, SHORT_LADDER
-from jaxgmm.model.prior import Hyper
-from jaxgmm.model.problem import Problem
+from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, repeat, stack, take
+from jaxgmm.rows.arithmetic import Needs
+from jaxgmm.runtime.hosts import agreed, is_local
+from jaxgmm.runtime.run import Run
+from jaxgmm.runtime.stages import Stage, Work
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.climbs import Limits, Starts, scores_of
 from jaxgmm.search.lineages import Lineage, going_on
@@ -41,41 +41,47 @@ class Found(NamedTuple):
 
 
 class Search:
-    def __init__(self, task: Task, problem: Problem, key: random.Key, plan: Policy) -> None:
-        """`problem` holds the conjugate model by which optima are ranked."""
-        self.task, self.problem, self.plan = task, problem, plan
+    def __init__(self, run: Run, key: random.Key, plan: Policy) -> None:
+        self.run, self.plan = run, plan
+        self.model = model = run.conjugate_model()
+        self.structure, algorithm = model.structure, Variational()
         sample_key, self.key = random.subkeys(key, 2)
-        kernel = Variational(task.kernel.n_components, covariance_type=task.kernel.covariance_type)
-        self.structure, size = kernel.structure, kernel.n_components
-        size = coreset_size(self.structure, size, task.n_columns)
-        rows = coreset(task.overview, size, problem.columns.units, sample_key)
-        self.is_whole = rows is task.rows
-        self.wave = plan.wave(kernel, *rows.values.shape)
-        ranking = with_wide_intervals(self.structure, problem, rows)
-        devices = task.devices and tuple(filter(is_local, task.devices))
-        # Only a costly search gains more from float32 than a second compilation would lose.
-        cost = self.wave.n_seeds * kernel.step_cost(*rows.values.shape)
-        ladder = LADDERS["float64"] if cost < 1e6 else SHORT_LADDER if cost < 1e7 else LADDERS[None]
-        self.sample = self.whole = Stage(kernel, ranking, rows, self.wave.n_seeds, ladder, devices)
+        size = coreset_size(model.n_components, self.structure.width(model.n_columns))
+        rows = draw_coreset(run.overview, size, run.columns.units, sample_key)
+        self.is_whole, n_rows = rows is run.rows, len(rows.values)
+        self.wave = plan.wave(model, n_rows)
+        ranking = with_wide_intervals(model, run.columns, rows)
+        devices = run.devices and tuple(filter(is_local, run.devices))
+        sampled = replace(
+            run,
+            algorithm=algorithm,
+            model=ranking,
+            rows=rows,
+            n_rows=n_rows,
+            dtype=None,
+            devices=devices,
+        )
+        self.sample = self.whole = sampled.stage(self.wave.n_seeds)
         self.final = LONG
         if not self.is_whole:
             if not self.is_sparse:
-                self.sample = replace(self.sample, problem=_evenly_weighted(ranking))
-            stage = task.stage(policy.N_SURVIVORS, LADDERS[None])
-            self.whole = replace(stage, kernel=kernel, problem=ranking)
-            self.final = plan.on_all_rows(kernel, task.n_rows, task.n_columns)
-        self.exact = self.whole if ranking is problem else replace(self.whole, problem=problem)
+                self.sample = replace(self.sample, model=_evenly_weighted(ranking))
+            self.whole = replace(run, algorithm=algorithm, model=ranking).stage(
+                policy.N_SURVIVORS, Needs()
+            )
+            self.final = plan.on_all_rows(model, run.n_rows)
+        self.exact = self.whole if ranking is model else replace(self.whole, model=model)
 
     @property
     def is_sparse(self) -> bool:
         """Whether the prior expects some components to be empty, and any of them may be."""
-        prior, problem = self.problem.prior, self.problem
-        if prior is None or problem.kinds is not None or problem.fixed.log_weights is not None:
+        weights = self.model.weights
+        if self.model.exchangeable is not None or weights.fixed is not None:
             return False
-        is_learned = prior.concentration_rate is not None
-        return is_learned or bool(prior.initial.concentration.max() < policy.SPARSE_CONCENTRATION)
+        is_low = np.max(self.model.first_hyper.concentration) < policy.SPARSE_CONCENTRATION
+        return weights.rate is not None or bool(is_low)
 
-    def run(self, start: Parameters | None = None) -> Work[Found]:
+    def find(self, start: Parameters | None = None) -> Work[Found]:
         """From seeds; or from one start, in which only empty components are placed anew."""
         guesses, seeds, met, ends = [], [], [], np.empty(0)
         for key in map(self._wave_key, itertools.count()):
@@ -86,7 +92,7 @@ class Search:
             scores = self.scores(seeds[-1])
             shares = np.array_split(np.arange(len(scores)), min(self.wave.n_lineages, len(scores)))
             best = [share[scores[share].argmax()] for share in shares]
-            lineages = [Lineage(take(seeds[-1], run), scores[run]) for run in best]
+            lineages = [Lineage(take(seeds[-1], i), scores[i]) for i in best]
             met += yield from self._improve(self.sample, lineages, SHORT, rng, start is None)
             ends = np.r_[ends, [lineage.score for lineage in lineages]]
             if not np.isfinite(ends.max()):
@@ -94,7 +100,7 @@ class Search:
                     "Every start ended in a covariance that is too nearly singular for float64. "
                     "Check x for wild values, or give a prior with a larger scale."
                 )
-            close = same_score(self.task.total_weight) if self.is_whole else MARGIN
+            close = same_score(self.run.total_weight) if self.is_whole else MARGIN
             n_agreeing = (ends > ends.max() - close).sum()
             if start is not None or self.plan.is_enough(self.wave, len(seeds), n_agreeing):
                 break
@@ -105,7 +111,7 @@ class Search:
             states, votes = take((states, votes), self.is_within(states, self._margin(self.sample)))
         states = yield from self._climb(self.sample, Starts.of(states), LONG)
         states, votes = self.leaders(states, votes, self.wave.n_optima)
-        shortfalls = (ends.max() - ends) * self.task.total_weight / self._weight(self.sample)
+        shortfalls = (ends.max() - ends) * self.run.total_weight / self._weight(self.sample)
         found = Found(states, votes, concatenate(guesses), own, shortfalls)
         return found if self.is_whole else (yield from self._rank_on_all_rows(found, rng))
 
@@ -131,14 +137,14 @@ class Search:
     def scores(self, states: EMState) -> Float[NDArray, " C"]:
         """The bound, and the policy's preference; but a stated scale or a sparse prior is taken at
         its word."""
-        assert self.problem.prior is not None and states.entropy is not None
+        assert self.model.prior is not None and states.entropy is not None
         bounds = scores_of(states)
-        if self.is_sparse or self.problem.prior.rounding is None:
+        if self.is_sparse or self.model.prior.rounding is None:
             return bounds
-        counts = np.fmax(states.counts[..., : self.task.n_alive], 1e-300)
+        counts = np.fmax(states.counts[..., : self.run.n_alive], 1e-300)
         entropy = np.where(np.isfinite(bounds), states.entropy, 0)
         return bounds + policy.preference(
-            counts, entropy, self.structure.width(self.task.n_columns)
+            counts, entropy, self.structure.width(self.run.model.n_columns)
         )
 
     def is_within(self, states: EMState, margin: float) -> Bool[NDArray, " C"]:
@@ -154,22 +160,21 @@ class Search:
         return random.subkeys(self.key, number + 1)[number]
 
     def _seeds(self, key: random.Key, start: Parameters | None) -> Work[Starts]:
-        prior, count = self.problem.prior, self.wave.n_seeds
-        assert prior is not None
+        hyper, count = self.model.first_hyper, self.wave.n_seeds
         if start is not None:
-            return repeat(Starts(start, prior.initial), 1)
+            return repeat(Starts(start, hyper), 1)
         styles = np.resize(self.plan.styles, count)
         keys = random.subkeys(key, count)
-        parameters = yield from climbs.draw_seeds(self.sample, keys, styles, self.task.n_alive)
-        return Starts(parameters, self._varied(prior.initial, count))
+        parameters = yield from climbs.draw_seeds(self.sample, keys, styles, self.run.n_alive)
+        return Starts(parameters, self._varied(hyper, count))
 
     def _varied(self, hyper: Hyper | None, count: int) -> Hyper:
         """Copies, half of them with the most dof. Covariances that begin alike let rows change
         sides in wide tables; those that begin free let one component be far tighter."""
-        assert self.problem.prior is not None and hyper is not None
-        if (most := self.problem.prior.most_spare_dof) is None:
+        assert self.model.prior is not None and hyper is not None
+        if (most := self.model.prior.most_spare_dof) is None:
             return repeat(hyper, count)
-        alike = with_dof(hyper, self.structure.width(self.task.n_columns) + 1 + most)
+        alike = with_dof(hyper, self.structure.width(self.run.model.n_columns) + 1 + most)
         return take(stack([hyper, alike]), (np.arange(count) // 4 + np.arange(count)) % 2)
 
     def _improve(
@@ -182,9 +187,9 @@ class Search:
     ) -> Work[list[EMState]]:
         """Try moves while they help. Returns the good optima that were met on the way."""
         met: list[EMState] = []
-        if self.problem.fixed.means is not None or self.task.n_alive == 1:
+        if self.model.components.fixed.means is not None or self.run.n_alive == 1:
             return met
-        sites, close = Sites.of(self.sample.rows, self.problem, rng), self._close(stage)
+        sites, close = Sites.of(self.sample.rows, self.run.columns, rng), self._close(stage)
         count = self.wave.n_proposals if stage is self.sample else policy.MOST_FINALISTS
         for _ in range(self.wave.n_rounds):
             active, batches = [], []
@@ -196,7 +201,7 @@ class Search:
                 ):
                     # The optimum itself goes on too, or further steps alone would look like a gain.
                     parameters = concatenate([take(state.parameters, None), proposals])
-                    parameters = parameters.with_fixed_in_each(self.problem.fixed)
+                    parameters = self.model.held_in_each(parameters)
                     batches.append(Starts(parameters, self._varied(state.hyper, count)))
                     active.append(lineage)
             if not active:
@@ -224,17 +229,17 @@ class Search:
         met = yield from self._improve(self.whole, [lineage], self.final, rng, False)
         votes = np.r_[votes, *(np.zeros_like(m.n_iter) for m in met)]
         states, votes = self.leaders(concatenate([states, *met]), votes, policy.MOST_FINALISTS)
-        is_close = self.is_within(states, MARGIN + policy.sample_noise(self.task.n_rows))
+        is_close = self.is_within(states, MARGIN + policy.sample_noise(self.run.n_rows))
         states, votes = take((states, votes), is_close)
         return found._replace(states=states, votes=votes, shortfalls=shortfalls)
 
     def _climb(self, stage: Stage, starts: Starts, stopping: Stopping) -> Work[EMState]:
         tol = stopping.tol(self._weight(stage))
         states = yield from climbs.climb(stage, starts, Limits(stopping.max_iter, tol))
-        return agreed(states, self.task.devices)
+        return agreed(states, self.run.devices)
 
     def _weight(self, stage: Stage) -> float:
-        return stage.rows.total_weight if stage is self.sample else self.task.total_weight
+        return stage.rows.total_weight if stage is self.sample else self.run.total_weight
 
     def _close(self, stage: Stage) -> float:
         """A difference of scores that is not worth more work."""
@@ -248,11 +253,8 @@ class Search:
         return MARGIN + is_rough * policy.sample_noise(self._weight(stage))
 
 
-def _evenly_weighted(problem: Problem) -> Problem:
+def _evenly_weighted(model: Model) -> Model:
     """All rows may well support a component that a sample of them would leave empty."""
-    assert problem.prior is not None
-    initial = problem.prior.initial
-    raised = np.maximum(initial.concentration, policy.SAMPLE_CONCENTRATION * initial.alive)
-    return problem._replace(
-        prior=problem.prior._replace(initial=initial._replace(concentration=raised))
-    )
+    first = model.first_hyper
+    raised = np.maximum(first.concentration, policy.SAMPLE_CONCENTRATION * first.alive)
+    return model._replace(weights=model.weights._replace(concentration=raised))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxgmm.inference.em import EMState
+from jaxgmm.kernels.em import EMState
 from jaxgmm.numerics.arrays import take
 from jaxgmm.shapes import Float, NDArray
 

@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy.special import entr, logsumexp
 
-from jaxgmm.inference.em import EMState
-from jaxgmm.model.covariance import Structure
+from jaxgmm.data.columns import Columns
+from jaxgmm.data.table import Table
+from jaxgmm.kernels.em import EMState
 from jaxgmm.model.parameters import DEAD, Parameters
-from jaxgmm.model.problem import Problem
-from jaxgmm.model.table import Table
+from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import stack, take
 from jaxgmm.search.policy import N_NEIGHBOURS, N_SITES
 from jaxgmm.shapes import Bool, Float, Int, NDArray
@@ -39,8 +40,8 @@ class Sites(NamedTuple):
     variances: Float[NDArray, "M D"]
 
     @classmethod
-    def of(cls, rows: Table, problem: Problem, rng: np.random.Generator) -> "Sites":
-        x = np.nan_to_num(problem.columns.units.standardise(rows.values))
+    def of(cls, rows: Table, columns: Columns, rng: np.random.Generator) -> "Sites":
+        x = np.nan_to_num(columns.units.standardise(rows.values))
         weights = np.ones(len(x)) if rows.weights is None else rows.weights
         chosen = x[rng.permutation(len(x))[:N_SITES]]
         count = min(max(len(x) // 16, 4), N_NEIGHBOURS, len(x))
@@ -50,7 +51,7 @@ class Sites(NamedTuple):
         shares = (weights[near] / masses[:, None])[..., None]
         means = (shares * x[near]).sum(1)
         variances = (shares * (x[near] - means[:, None]) ** 2).sum(1)
-        variances += problem.columns.resolution**2 / 12
+        variances += columns.resolution**2 / 12
         return cls(x, np.log(masses / weights.sum()), means, variances)
 
 
@@ -87,7 +88,7 @@ class Moves:
         turns = self.rng.permutation(np.resize(np.arange(len(self.occupied)), count))
         proposals = []
         for position, turn in enumerate(turns):
-            proposal = Parameters(*map(np.array, self.parameters))
+            proposal = jax.tree.map(np.array, self.parameters)
             kinds[position % len(kinds)](proposal, position // len(kinds), self.occupied[turn])
             proposals.append(proposal)
         return stack(proposals)
@@ -138,7 +139,8 @@ class Moves:
         pairs = [pair for pair, _ in zip(allowed(), range(skip + 1), strict=False)]
         if not pairs:
             return None
-        both, (log_weights, means, whitener) = list(pairs[-1]), proposal
+        both, log_weights = list(pairs[-1]), proposal.log_weights
+        means, whitener = proposal.means, proposal.whitener
         total = np.logaddexp(*log_weights[both])
         shares = np.exp(log_weights[both] - total)
         centre = shares @ means[both]
@@ -151,7 +153,8 @@ class Moves:
 
     def _split(self, proposal: Parameters, parent: int, freed: int) -> None:
         """Two halves that together keep the mean and the covariance."""
-        structure, (log_weights, means, whitener) = self.structure, proposal
+        structure, log_weights = self.structure, proposal.log_weights
+        means, whitener = proposal.means, proposal.whitener
         root = structure.root(whitener[parent % len(whitener)])
         # A few rounds of the power method lean a random direction towards the longest axis.
         direction = self.rng.normal(size=means.shape[1])
@@ -183,9 +186,9 @@ class Moves:
 
     @cached_property
     def _log_volumes(self) -> Float[NDArray, " K"]:
-        log_weights, means, whitener = self.parameters
+        means, whitener = self.parameters.means, self.parameters.whitener
         logs = -np.log(self.structure.diagonal(whitener)).mean(-1) * means.shape[1]
-        return np.broadcast_to(logs, log_weights.shape)
+        return np.broadcast_to(logs, len(means))
 
     @cached_property
     def _wide_components(self) -> list[tuple[int | None, int]]:
@@ -240,7 +243,7 @@ def squared_distances(
     structure: Structure, parameters: Parameters, points: Float[NDArray, "M D"]
 ) -> Float[NDArray, "M K"]:
     """From each component, in its own metric."""
-    _, means, whitener = parameters
+    means, whitener = parameters.means, parameters.whitener
     pieces = np.array_split(points, len(points) * means.size // 2**20 + 1)
     return np.concatenate(
         [(structure.whiten(whitener, part[:, None] - means) ** 2).sum(-1) for part in pieces]

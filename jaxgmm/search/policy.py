@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import entr
 
-from jaxgmm.inference.kernel import Kernel
-from jaxgmm.inference.seeding import N_STYLES, SEEDINGS
+from jaxgmm.kernels.seeding import N_STYLES, SEEDINGS
+from jaxgmm.model.model import Model
 from jaxgmm.shapes import Float, NDArray
 
 MOST_EFFORT = 10_000
@@ -105,13 +105,13 @@ class Policy:
     n_init: int | None = None
     styles: tuple[int, ...] = SEEDINGS["varied"]
 
-    def wave(self, kernel: Kernel, n_rows: int, n_columns: int) -> Wave:
-        n_runs = min(self.effort, 1) * _affordable(kernel, n_rows, n_columns)
+    def wave(self, model: Model, n_rows: int) -> Wave:
+        n_runs = min(self.effort, 1) * _affordable(model, n_rows)
         most = max(min(self.effort, 1) * _MOST_SEEDS, N_STYLES)
         n_seeds = int(np.clip(n_runs / 2, N_STYLES, most)) // N_STYLES * N_STYLES
-        n_seeds = 1 if kernel.n_components == 1 else min(n_seeds, self.n_init or n_seeds)
+        n_seeds = 1 if model.n_components == 1 else min(n_seeds, self.n_init or n_seeds)
         n_lineages = min(4 if n_seeds >= 16 else 2, n_seeds)
-        n_proposals = 16 if n_runs > 64 and kernel.n_components > 6 else 8 if n_runs > 8 else 4
+        n_proposals = 16 if n_runs > 64 and model.n_components > 6 else 8 if n_runs > 8 else 4
         n_optima = MOST_OPTIMA if n_runs > 16 else N_SURVIVORS
         n_rounds, n_plain = 30 if n_runs > 8 else 12, max(n_seeds - n_optima, 0) * (n_runs > 2000)
         return Wave(n_seeds, n_lineages, n_proposals, n_rounds, 2, n_optima, n_plain)
@@ -123,13 +123,13 @@ class Policy:
         is_scarce = wave.n_seeds < _MOST_SEEDS
         return n_agreeing >= 2 * self.effort or n_waves >= self.effort * (1 if is_scarce else 3)
 
-    def on_all_rows(self, kernel: Kernel, n_rows: int, n_columns: int) -> Stopping:
+    def on_all_rows(self, model: Model, n_rows: int) -> Stopping:
         """For ranking a sample's optima."""
-        n_steps = np.clip(_affordable(kernel, n_rows, n_columns) * 3, 12, LONG.max_iter)
+        n_steps = np.clip(_affordable(model, n_rows) * 3, 12, LONG.max_iter)
         return Stopping(int(max(self.effort, 1) * n_steps), 0.02, 1e-8)
 
 
-def _affordable(kernel: Kernel, n_rows: int, n_columns: int) -> float:
-    n_features = kernel.structure.n_features(n_columns)
-    algebra = n_features * (400 + 5 * kernel.structure.width(n_columns))
-    return _WORK / (kernel.n_components * (n_rows * (40 + n_features) + algebra))
+def _affordable(model: Model, n_rows: int) -> float:
+    n_features = model.structure.n_features(model.n_columns)
+    algebra = n_features * (400 + 5 * model.structure.width(model.n_columns))
+    return _WORK / (model.n_components * (n_rows * (40 + n_features) + algebra))

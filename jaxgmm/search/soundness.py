@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxgmm.model.covariance import Structure
+from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.prior import Hyper
-from jaxgmm.model.problem import Problem
+from jaxgmm.model.standard_prior import Hyper
+from jaxgmm.model.structures import Structure
 from jaxgmm.search.climbs import Polished
 from jaxgmm.search.moves import squared_distances
 from jaxgmm.shapes import NDArray
@@ -14,19 +14,22 @@ _OF_REGULARISED, _OF_FIRST = 1 / 20, 1 / 2
 """A variance has collapsed if, in some direction, it is under both of these shares."""
 
 
-def is_regular(
-    structure: Structure, problem: Problem, run: Polished, regularised: NDArray | None, hyper: Hyper
-) -> bool:
+def is_regular(model: Model, run: Polished, regularised: NDArray | None, hyper: Hyper) -> bool:
     """For one run that ended without a singular covariance.
 
     Without a `regularised` whitener of its own, it is held against its covariances shrunk towards
     the prior. A ridge is the user's own remedy, so only a collapse counts against it.
     """
-    states, _, first = run
+    structure, (states, _, first) = model.structure, run
     parameters, n_columns = states.parameters, states.parameters.means.shape[1]
-    is_plain, is_free = problem.ridge is None, problem.fixed.whitener is None
+    is_plain, is_free = model.components.ridge is None, model.components.fixed.whitener is None
     # EM stalls between two equal components.
-    if is_plain and states.tol > 0 and problem.kinds is None and _has_twins(structure, parameters):
+    if (
+        is_plain
+        and states.tol > 0
+        and model.exchangeable is None
+        and _has_twins(structure, parameters)
+    ):
         return False
     if not is_free:
         return True
@@ -46,7 +49,7 @@ def is_regular(
 
 def _has_twins(structure: Structure, parameters: Parameters) -> bool:
     """Whether two living components are all but the same."""
-    _, means, whitener = parameters
+    means, whitener = parameters.means, parameters.whitener
     is_near = (squared_distances(structure, parameters, means) < 0.05**2) & parameters.alive
     a, b = np.nonzero(np.triu(is_near & parameters.alive[:, None], 1))
     pairs = whitener[a % len(whitener)], whitener[b % len(whitener)]

@@ -7,27 +7,26 @@ covariances gain much by splitting along a column and its copy; so the copy says
 
 import numpy as np
 
-from jaxgmm.model.columns import Columns
-from jaxgmm.model.covariance import Structure
-from jaxgmm.model.problem import Problem
-from jaxgmm.model.table import Table
+from jaxgmm.data.columns import Columns
+from jaxgmm.data.table import Table
+from jaxgmm.model.model import Model
 from jaxgmm.shapes import Bool, Float, NDArray
 
 _MOST_ATOMS, _LEAST_SHARE = 3, 0.02
 _COPY_WIDENING = 10
 
 
-def with_wide_intervals(structure: Structure, problem: Problem, rows: Table) -> Problem:
-    if problem.prior is None or problem.prior.rounding is None:
-        return problem
-    columns, steps = problem.columns, problem.columns.intervals
+def with_wide_intervals(model: Model, columns: Columns, rows: Table) -> Model:
+    if model.prior is None or model.prior.rounding is None:
+        return model
+    structure, steps = model.structure, columns.intervals
     atoms, variances = np.zeros((2, _MOST_ATOMS, len(columns.resolution)))
     weights = np.ones(len(rows.values)) if rows.weights is None else rows.weights
     for j in np.flatnonzero((columns.tie_rate > 0) | (rows.weights is not None)):
         z = (rows.values[:, j] - columns.units.centre[j]) / columns.units.scale[j]
         found = _atoms(z[~np.isnan(z)], weights[~np.isnan(z)], steps[j])
         atoms[: len(found), j], variances[: len(found), j] = np.reshape(found, (-1, 2)).T
-    rounding = own = problem.prior.rounding
+    rounding = own = model.prior.rounding
     if variances.any():
         rounding = rounding._replace(atoms=atoms, atom_variance=variances)
     if (
@@ -38,8 +37,8 @@ def with_wide_intervals(structure: Structure, problem: Problem, rows: Table) -> 
             variance=rounding.variance + _COPY_WIDENING * copies * columns.variance
         )
     if rounding is own:
-        return problem
-    return problem._replace(prior=problem.prior._replace(rounding=rounding))
+        return model
+    return model.with_prior(rounding=rounding)
 
 
 def _copies(columns: Columns, rows: Table) -> Bool[NDArray, " D"]:

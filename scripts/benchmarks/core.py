@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,17 +28,19 @@ def shapes(settings: Settings) -> list[Shape]:
     return SHAPES + [Shape(*(int(rng.integers(*r)) for r in four)) for four in ranges]
 
 
-def gibbs_steps(x: np.ndarray, shape: Shape, n_steps: int) -> None:
+def gibbs_steps(x: np.ndarray, shape: Shape, n_steps: int, **options: Any) -> None:
     import jaxgmm as gm
 
     with warnings.catch_warnings(action="ignore", category=gm.ConvergenceWarning):
-        gm.sample(x, shape.n_components, n_chains=shape.n_chains, n_warmup=0, n_draws=n_steps)
+        gm.sample(
+            x, shape.n_components, n_chains=shape.n_chains, n_warmup=0, n_draws=n_steps, **options
+        )
 
 
-def em_steps(x: np.ndarray, shape: Shape, n_steps: int) -> None:
+def em_steps(x: np.ndarray, shape: Shape, n_steps: int, **options: Any) -> None:
     import jaxgmm as gm
 
-    gm.fit(x, shape.n_components, n_init=shape.n_chains, tol=0, max_iter=n_steps)
+    gm.fit(x, shape.n_components, n_init=shape.n_chains, tol=0, max_iter=n_steps, **options)
 
 
 def nanoseconds(method: str, shape: Shape, settings: Settings) -> float:

@@ -62,6 +62,14 @@ def scikit_learn_steps(x: np.ndarray, n_components: int, n_steps: int, **options
     scikit_learn(x, n_components, **steps, **options)
 
 
+def studenttmixture_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:
+    from studenttmixture import EMStudentMixture
+
+    peer = EMStudentMixture(n_components, max_iter=n_steps, fixed_df=False, init_type="k++")
+    peer.tol = 0  # which its constructor refuses
+    peer.fitting_restart(x, 0)
+
+
 def gmmx_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:
     import jax
     from gmmx import EMFitter, GaussianMixtureModelJax

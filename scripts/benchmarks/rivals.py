@@ -14,12 +14,13 @@ import numpy as np
 from scipy import special
 
 import jaxgmm as gm
-from jaxgmm.model import rows
-from jaxgmm.model.allocation import Drawn
-from jaxgmm.model.precision import SINGLE
-from jaxgmm.model.statistics import complete_log_likelihood, log_peaks
+from jaxgmm.kernels.blocked import BlockedSweep
+from jaxgmm.model.statistics import Statistics, complete_log_likelihood, log_peaks
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
+from jaxgmm.rows.allocation import Drawn
+from jaxgmm.rows.arithmetic import SINGLE
+from jaxgmm.rows.passes import pass_over_rows
 
 POPULATION = 64
 HOTTEST = 0.5
@@ -69,16 +70,14 @@ class _Chains:
 
     def __init__(self, x: np.ndarray, n_components: int, count: int, seed: Any) -> None:
         self.kernel, self.rng = gm.BlockedGibbs(n_components), np.random.default_rng(seed)
-        self.problem = self.kernel.prepare(x, n_chains=count)
+        self.data = self.kernel.prepare(x, n_chains=count)
         with jax.enable_x64(True):
-            self.states = jax.device_get(_start(self.kernel, self._keys(count), self.problem))
+            self.states = jax.device_get(_start(self.kernel, self._keys(count), self.data))
 
     def advance(self, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density of rows and labels, and the log-likelihood if the power is 1."""
         with jax.enable_x64(True):
-            result = _sweeps(
-                self.kernel, self._keys(len(powers)), self.states, powers, self.problem
-            )
+            result = _sweeps(self.kernel, self._keys(len(powers)), self.states, powers, self.data)
         self.states, (energies, log_likelihoods) = jax.device_get(result)
         return energies[:, -1], np.where(powers == 1, log_likelihoods[:, -1], -np.inf)
 
@@ -87,13 +86,13 @@ class _Chains:
 
 
 @partial(jax.jit, static_argnums=0)
-def _start(kernel: gm.BlockedGibbs, keys: Any, problem: Any) -> Any:
-    return jax.vmap(kernel.init, (0, None))(keys, problem)
+def _start(kernel: gm.BlockedGibbs, keys: Any, data: Any) -> Any:
+    return jax.vmap(kernel.init, (0, None))(keys, data)
 
 
 @partial(jax.jit, static_argnums=0)
-def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, problem: Any) -> Any:
-    structure, prior = kernel.structure, problem.prior
+def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, data: Any) -> Any:
+    structure, model, gibbs = kernel.structure, data.target.model, BlockedSweep()
 
     def sweep(key: Any, power: Any, state: Any, turn: Any) -> tuple[Any, Any]:
         key, old = random.offset_key(key, turn), state.parameters
@@ -101,11 +100,13 @@ def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, proble
         wide = old._replace(whitener=old.whitener * power**0.5)
         shift = power * log_peaks(structure, old) - log_peaks(structure, wide)
         wide = wide._replace(log_weights=wide.log_weights + shift)
-        drawn, log_likelihood, _ = rows.pass_over_rows(structure, SINGLE, wide, problem, Drawn(key))
-        scaled = drawn._replace(counts=power * drawn.counts, scatter=power * drawn.scatter)
-        noise = kernel.draw_noise(key, prior, state.hyper, old, scaled.counts)
-        hyper = kernel.draw_hyper(noise, prior, state.hyper, old, scaled.counts)
-        new = kernel.draw_parameters(noise, problem, hyper, scaled)
+        drawn, log_likelihood, *_ = pass_over_rows(data.target, SINGLE, wide, Drawn(key))
+        scaled = Statistics(
+            power * drawn.counts, power * drawn.masses, drawn.means, power * drawn.scatter
+        )
+        variates = gibbs.draw_variates(key, model, state.hyper, old, scaled.counts)
+        hyper = gibbs.draw_hyper(variates, model, state.hyper, old, scaled.counts)
+        new = gibbs.draw_parameters(variates, model, hyper, scaled, old.family)
         energy = complete_log_likelihood(structure, new, drawn)
         return state._replace(parameters=new, hyper=hyper), (energy, log_likelihood)
 

@@ -47,13 +47,15 @@ def clusters(shape: Sequence[int], seed: int, spread: float = 3) -> np.ndarray:
 
 
 def labelled_clusters(
-    shape: Sequence[int], seed: Any, spread: float
+    shape: Sequence[int], seed: Any, spread: float, dof: float | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows from a random mixture with correlated components of unequal weight."""
     n_rows, n_columns, n_components = shape[:3]
     rng = np.random.default_rng(seed)
     labels = rng.choice(n_components, n_rows, p=rng.dirichlet(np.full(n_components, 10)))
     x = rng.standard_normal((n_rows, n_columns))
+    if dof is not None:
+        x /= np.sqrt(rng.chisquare(dof, (n_rows, 1)) / dof)
     for k in range(n_components):
         a = rng.normal(size=(n_columns, n_columns))
         root = np.linalg.cholesky((a @ a.T / n_columns + np.eye(n_columns)) / 2)

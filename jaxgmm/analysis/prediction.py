@@ -1,0 +1,128 @@
+"""Densities and memberships of rows under an ensemble."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.analysis.evaluation import Query, evaluate
+from jaxgmm.data.blocks import Block
+from jaxgmm.model.predictive import Predictive
+from jaxgmm.model.structures import Structure
+from jaxgmm.numerics import random
+from jaxgmm.rows.allocation import Drawn
+from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.predictive_scores import make_predictive_scorer, score_predictive
+from jaxgmm.rows.scores import Scorer, Scores, make_scorer, score
+from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
+
+
+def log_density(
+    ensemble: Ensemble, x: Float[NDArray, "N D"], predictive: Predictive | None = None
+) -> Float[NDArray, " N"]:
+    """Log of the density averaged over the members, or over their Student-t predictives."""
+    query = _DENSITY if predictive is None else _PREDICTIVE_DENSITY
+    return _log_mean(query, ensemble, x, predictive) - _log_volume(ensemble, x)
+
+
+def memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N sources"]:
+    """Component probabilities averaged over the members."""
+    return mean(_MEMBERSHIP, ensemble, x, ensemble.n_sources)
+
+
+def member_log_densities(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "S N"]:
+    result = np.empty((ensemble.size, len(x)))
+    for members, part, values in evaluate(_EACH_DENSITY, ensemble, x):
+        result[members[0] : members[-1] + 1, part] = values.T[: len(members)]
+    return np.subtract(result, _log_volume(ensemble, x), out=result)
+
+
+def member_memberships(
+    ensemble: Ensemble, x: Float[NDArray, "N D"]
+) -> Float[NDArray, "N S sources"]:
+    result = np.empty((len(x), ensemble.size, ensemble.n_sources))
+    for members, part, values in evaluate(_EACH_MEMBERSHIP, ensemble, x):
+        result[part, members[0] : members[-1] + 1] = values[:, : len(members)]
+    return result
+
+
+def member_labels(
+    ensemble: Ensemble, x: Float[NDArray, "N D"], key: random.Key
+) -> Int[NDArray, "N S"]:
+    """A component for each row, drawn under each member of a flat ensemble."""
+    result = np.empty((len(x), ensemble.size), np.int16)
+    keyed = ensemble.parameters, random.subkeys(key, ensemble.size)
+    for members, part, values in evaluate(_EACH_LABEL, ensemble, x, keyed):
+        result[part, members[0] : members[-1] + 1] = values[:, : len(members)].round()
+    return result
+
+
+def row_pieces(ensemble: Ensemble, n_rows: int) -> list[slice]:
+    """Pieces for which one value per member and row fits comfortably in memory."""
+    size = max(2**23 // ensemble.size, 8)
+    return [slice(start, start + size) for start in range(0, n_rows, size)]
+
+
+def mean(query: Query, ensemble: Ensemble, x: NDArray, width: int) -> Float[NDArray, "N width"]:
+    total = np.zeros((len(x), width))
+    for _, part, values in evaluate(query, ensemble, x):
+        total[part] += values
+    return np.divide(total, ensemble.size, out=total)
+
+
+def add_members(values: Float[Array, "S W B"], real: Array) -> Float[Array, "W B"]:
+    return jnp.where(real[:, None, None], values, 0).sum(0)
+
+
+def keep_members(values: Array, real: Array) -> Array:
+    return values
+
+
+def prepare_draw(structure: Structure, arithmetic: Arithmetic, member: tuple) -> tuple:
+    parameters, key = member
+    return make_scorer(structure, arithmetic, parameters), Drawn(key)
+
+
+def _log_mean(query: Query, ensemble: Ensemble, x: NDArray, members: PyTree = None) -> NDArray:
+    total = np.empty(len(x))
+    for group, part, values in evaluate(query, ensemble, x, members):
+        total[part] = np.logaddexp(total[part], values) if group[0] else values
+    return total - math.log(ensemble.size)
+
+
+def _log_volume(ensemble: Ensemble, x: NDArray) -> NDArray:
+    logs = np.log(ensemble.units.scale)
+    return np.isfinite(x) @ logs if np.isnan(x.sum()) else logs.sum()
+
+
+def _add_densities(scores: Scores, real: Array) -> Float[Array, " B"]:
+    # From the peaks and totals, which saves a logarithm for every member and row.
+    peaks = jnp.where(real[:, None], scores.peak, -jnp.inf)
+    top = peaks.max(0)
+    return top + jnp.log((jnp.exp(peaks - top[None]) * scores.total).sum(0))
+
+
+def _scores(structure: Structure, scorer: Scorer, block: Block) -> Scores:
+    return score(structure, scorer, block).scores
+
+
+def _log_densities(structure: Structure, scorer: Scorer, block: Block) -> Array:
+    return _scores(structure, scorer, block).log_density
+
+
+def _probabilities(structure: Structure, scorer: Scorer, block: Block) -> Array:
+    return _scores(structure, scorer, block).probabilities
+
+
+def _labels(structure: Structure, prepared: tuple, block: Block) -> Array:
+    scorer, allocation = prepared
+    return allocation.labels(score(structure, scorer, block, np.dtype(np.float32)))
+
+
+_DENSITY = Query(make_scorer, _scores, _add_densities)
+_PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
+_MEMBERSHIP = Query(make_scorer, _probabilities, add_members)
+_EACH_DENSITY = Query(make_scorer, _log_densities, keep_members)
+_EACH_MEMBERSHIP = Query(make_scorer, _probabilities, keep_members)
+_EACH_LABEL = Query(prepare_draw, _labels, keep_members)

@@ -1,0 +1,213 @@
+"""The algorithms as pure functions, for use under `jit`, `vmap` and `scan`."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.data.blocks import Data, make_data
+from jaxgmm.data.columns import describe_columns
+from jaxgmm.data.reading import read_training_table
+from jaxgmm.data.table import Table
+from jaxgmm.kernels import requirements
+from jaxgmm.kernels.algorithm import Algorithm, Info
+from jaxgmm.kernels.blocked import BlockedSweep
+from jaxgmm.kernels.collapsed import CollapsedSweep
+from jaxgmm.kernels.em import EMStep
+from jaxgmm.kernels.seeding import seed_parameters
+from jaxgmm.model import given
+from jaxgmm.model.options import Options
+from jaxgmm.model.parameters import Parameters, covariances_of, user_scales
+from jaxgmm.model.prior import Prior
+from jaxgmm.model.target import Target
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import is_traced
+from jaxgmm.numerics.batching import any_in_batch
+from jaxgmm.numerics.forks import require_unforked
+from jaxgmm.rows.arithmetic import CENTRED, SINGLE, TOLERANCE
+from jaxgmm.rows.rounding_bound import rounding_error
+from jaxgmm.runtime.sizes import choose_tile
+from jaxgmm.shapes import Array, PyTree
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Origin:
+    """What another kernel needs to know, to build its own model for the same rows."""
+
+    kernel: "Kernel"
+    names: tuple[str, ...] | None
+    labelled: tuple[int, ...]
+
+
+class Prepared(NamedTuple):
+    """Standardised rows, with the model of the kernel that prepared them."""
+
+    target: Target
+    origin: _Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Options):
+    """A model with an algorithm. It takes `n_components`, and `covariance_type`, `family`, `noise`,
+    `prior` and `fixed` as `gm.fit` does."""
+
+    algorithm: ClassVar[Algorithm]
+
+    def prepare(
+        self, x: Any, *, sample_weight: Any = None, labels: Any = None, n_chains: int = 1
+    ) -> Prepared:
+        """Standardise rows once. Outside `jit`, it also checks them and works in float64.
+
+        Parameters
+        ----------
+        x : rows, or what any kernel's `prepare` returned
+        sample_weight, labels
+            As for `gm.fit`.
+        n_chains : int
+            How many chains will share the rows, which sizes the blocks.
+
+        Returns
+        -------
+        Prepared
+            A pytree, for `init`, `step` and `unpack`.
+        """
+        require_unforked()
+        if isinstance(x, Prepared):
+            return x if x.origin.kernel is self else self._adopt(x)
+        if not is_traced(x):
+            table = read_training_table(x, sample_weight, labels, self.n_components)
+            table = requirements.training_rows(self.algorithm.traits.method, table)
+        elif sample_weight is None and labels is None:
+            table = Table(x.reshape(len(x), -1).astype(float))
+        else:
+            raise TypeError("With sample_weight or labels, call prepare outside jit and vmap.")
+        tile = choose_tile(self.structure, self.n_components, table.values.shape, n_chains)
+        columns = describe_columns(table, self.structure.shares_scale)
+        data = make_data(table, columns, tile.block_size)
+        return self._with_model(data, _Origin(self, table.names, table.labelled))
+
+    def init(self, key: Array, data: Any, start: Any = None) -> PyTree:
+        """The first state.
+
+        Parameters
+        ----------
+        key : JAX key
+        data : what `prepare` returned, or an array without missing values
+        start : Mixture, optional
+            By default, greedy k-means++ seeds.
+
+        Returns
+        -------
+        state
+        """
+        data = self.prepare(data)
+        target, names = self._target(data), data.origin.names
+        words = random.key_words(key)
+        if start is None:
+            parameters = seed_parameters(target, words, np.int32(0), np.int32(self.n_components))
+        else:
+            parameters = given.read_start(start, target.model, target.data.columns.units, names)
+        return self.algorithm.init(words, jax.tree.map(jnp.asarray, parameters), target)
+
+    def step(self, key: Array, state: PyTree, data: Any) -> tuple[PyTree, Info]:
+        """Advance once. The step is redone in exact arithmetic if float32 would lose accuracy.
+
+        Parameters
+        ----------
+        key, data
+            As for `init`.
+        state
+            From `init` or `step`.
+
+        Returns
+        -------
+        state
+        info : Info
+            The `parameters` that were scored, with their `log_likelihood` and `counts`.
+        """
+        target = self._target(data)
+        step = partial(self.algorithm.step, random.key_words(key), state, target)
+        quick = step(SINGLE)
+        error = jnp.maximum(
+            quick[1].rounding_error, rounding_error(target, SINGLE, state.parameters)
+        )
+        return lax.cond(any_in_batch(error > TOLERANCE), lambda: step(CENTRED), lambda: quick)
+
+    def unpack(self, parameters: Parameters, data: Any) -> tuple[Array, Array, Array]:
+        """Convert to the user's units.
+
+        Parameters
+        ----------
+        parameters
+            From a state or an `info`, with any leading axes.
+        data
+            As for `init`.
+
+        Returns
+        -------
+        weights, means, covariances
+        """
+        units, family = self.prepare(data).target.data.columns.units, parameters.family
+        covariances = covariances_of(
+            user_scales(self.structure, units, parameters), family.tail_dof
+        )
+        weights = jnp.exp(parameters.log_weights) * family.component_share
+        return weights, units.restore(parameters.means), covariances
+
+    def _target(self, data: Any) -> Target:
+        return jax.tree.map(jnp.asarray, self.prepare(data).target)
+
+    def _adopt(self, prepared: Prepared) -> Prepared:
+        data, other, labelled = (
+            prepared.target.data,
+            prepared.origin.kernel,
+            prepared.origin.labelled,
+        )
+        if max(labelled, default=0) >= self.n_components:
+            raise ValueError(
+                f"The data have the label {max(labelled)}, but K is {self.n_components}."
+            )
+        if data.blocks.weights is not None and isinstance(other, EM) and not isinstance(self, EM):
+            raise ValueError(
+                "EM prepared these data with weights, which a sampler must read itself."
+            )
+        if self.structure.shares_scale and not other.structure.shares_scale:
+            data = data.with_shared_scale()
+        return self._with_model(data, replace(prepared.origin, kernel=self))
+
+    def _with_model(self, data: Data, origin: _Origin) -> Prepared:
+        method, options = self.algorithm.traits.method, self.for_columns(origin.names)
+        if method != "em":
+            options = replace(options, prior=options.prior or Prior())
+        requirements.require_options(
+            method, options, data.blocks.extras, data.blocks.pattern is not None
+        )
+        model = options.build(data.columns, origin.labelled)
+        requirements.require_model(method, model)
+        return Prepared(Target(model, data), origin)
+
+
+class EM(Kernel):
+    """EM: maximum likelihood, or MAP when given a `prior`. `step` ignores its key.
+
+    A run whose covariance collapses stops there, with ``state.status == Status.SINGULAR``.
+    """
+
+    algorithm = EMStep()
+
+
+class BlockedGibbs(Kernel):
+    """Blocked Gibbs: all labels given the parameters, then the parameters given the labels."""
+
+    algorithm = BlockedSweep()
+
+
+class CollapsedGibbs(Kernel):
+    """Collapsed Gibbs: each label given all the others, with the parameters integrated out."""
+
+    algorithm = CollapsedSweep()

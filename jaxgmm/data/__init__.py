@@ -1,0 +1,1 @@
+"""Reading tables, their units and resolution, and blocks of rows."""

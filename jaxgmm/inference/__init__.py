@@ -1,1 +1,0 @@
-"""Algorithms, and the driver that runs many copies of one."""

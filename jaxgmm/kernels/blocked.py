@@ -1,0 +1,104 @@
+"""Blocked Gibbs sampling: all labels given the parameters, then the parameters given the labels."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.kernels.algorithm import Info, Traits
+from jaxgmm.kernels.gibbs import Sweep
+from jaxgmm.kernels.jumps import Labelling, jump_is_due, maybe_jump
+from jaxgmm.kernels.swaps import choose_swap
+from jaxgmm.model.family import Family
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.standard_prior import Hyper
+from jaxgmm.model.statistics import Statistics
+from jaxgmm.model.target import Target
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import select, take
+from jaxgmm.rows.allocation import Drawn
+from jaxgmm.rows.arithmetic import Arithmetic, Needs
+from jaxgmm.rows.passes import census, pass_over_rows
+from jaxgmm.rows.rounding_bound import rounding_error
+from jaxgmm.shapes import Array, Int
+
+
+class GibbsState(NamedTuple):
+    parameters: Parameters
+    hyper: Hyper
+    n_sweeps: Int[Array, ""]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockedSweep(Sweep):
+    """`info` holds the parameters from which the labels were drawn, with their scores."""
+
+    state_type = GibbsState
+
+    @property
+    def traits(self) -> Traits:
+        return Traits("blocked", Needs(mixed_size=2**14), can_jump=True)
+
+    def init(self, key: random.Key, parameters: Parameters, target: Target) -> GibbsState:
+        return GibbsState(parameters, target.model.first_hyper, np.int32(0))
+
+    def step(
+        self, key: random.Key, state: GibbsState, target: Target, arithmetic: Arithmetic
+    ) -> tuple[GibbsState, Info]:
+        model, old = target.model, self.move_family(key, state, target, arithmetic)
+        totals = pass_over_rows(target, arithmetic, old, Drawn(key))
+        counts = totals.statistics.counts
+        family = old.family.draw(key, totals.family_sums, counts)
+        statistics, hyper, family, is_stale = self.relabel(
+            key, state, target, arithmetic, totals.statistics, family
+        )
+        hyper = model.weights.learn(key, hyper, statistics.counts)
+        hyper = select(is_stale, hyper, self.draw_dof(key, model, hyper, old, counts))
+        variates = self.draw_variates(key, model, hyper, old, statistics.counts)
+        hyper = select(is_stale, hyper, self.draw_hyper(variates, model, hyper, old, counts))
+        new = self.draw_parameters(variates, model, hyper, statistics, family)
+        error = rounding_error(target, arithmetic, new, statistics)
+        predictive = self.predictive(model, hyper, statistics)
+        info = Info(old, totals.log_likelihood, counts, error, predictive)
+        return GibbsState(new, hyper, state.n_sweeps + 1), info
+
+    def move_family(
+        self, key: random.Key, state: GibbsState, target: Target, arithmetic: Arithmetic
+    ) -> Parameters:
+        old, own_key = state.parameters, random.sibling_key(key, 2)
+        rows = census(target, arithmetic, old, own_key)
+        family = old.family.move(own_key, rows, target.model.components.fixed.family)
+        return old._replace(family=family)
+
+    def relabel(
+        self,
+        key: random.Key,
+        state: GibbsState,
+        target: Target,
+        arithmetic: Arithmetic,
+        drawn: Statistics,
+        family: Family,
+    ) -> tuple[Statistics, Hyper, Family, Array]:
+        """Try the jumps and swaps that are due, and say whether any were.
+
+        They integrate the parameters out, so the prior cannot learn from those in the same sweep.
+        """
+
+        def draw_labels(key: random.Key, mode: Parameters) -> Labelling:
+            return pass_over_rows(target, arithmetic, mode, Drawn(key)).statistics, None
+
+        _, hyper, n_sweeps = state
+        (statistics, _), hyper = maybe_jump(
+            key, target, hyper, n_sweeps, (drawn, None), draw_labels
+        )
+        current, is_stale = (statistics, hyper, family), jump_is_due(target, n_sweeps)
+        if (order := choose_swap(key, target.model, hyper, statistics)) is None:
+            return *current, is_stale
+        is_due = n_sweeps % 2 == 1
+        swapped = (
+            take(statistics, order),
+            hyper.reordered(order),
+            family.map_components(lambda a: a[order]),
+        )
+        statistics, hyper, family = select(is_due, swapped, current)
+        return statistics, hyper, family, is_stale | is_due

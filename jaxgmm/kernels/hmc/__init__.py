@@ -1,0 +1,1 @@
+"""HMC-within-Gibbs. Importing these modules loads NumPyro."""

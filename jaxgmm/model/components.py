@@ -1,0 +1,71 @@
+"""The components of a model: their form, their prior and their fixed values."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+
+from jaxgmm.model.family import Family
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.standard_prior import StandardPrior
+from jaxgmm.model.structures import Structure
+from jaxgmm.shapes import Array, Float
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Size:
+    n_components: int
+    n_columns: int
+
+
+class Fixed(NamedTuple):
+    """None where a part is free."""
+
+    means: Float[Array, "K D"] | None
+    whitener: Float[Array, "G ..."] | None
+    family: dict[str, Array]
+
+
+class Components(NamedTuple):
+    """In standard units."""
+
+    size: Size
+    structure: Structure
+    family: Family
+    """With the values from which its parameters start."""
+    prior: StandardPrior | None
+    fixed: Fixed
+    ridge: Float[Array, " D"] | None = None
+    """What maximum likelihood adds to every variance."""
+
+    @property
+    def given_prior(self) -> StandardPrior:
+        assert self.prior is not None
+        return self.prior
+
+    @property
+    def has_predictive(self) -> bool:
+        """Whether integrating the parameters out leaves a Student-t."""
+        return self.family.is_conjugate and self.fixed.whitener is None
+
+    def n_parameters(self, n_components: int) -> int:
+        fixed, n_columns = self.fixed, self.size.n_columns
+        return (
+            n_components * n_columns * (fixed.means is None)
+            + self.structure.n_parameters(n_components, n_columns) * (fixed.whitener is None)
+            + self.family.n_parameters(n_components, fixed.family)
+        )
+
+    def maximise_family(
+        self, parameters: Parameters, sums: dict[str, Array], counts: Float[Array, " K"]
+    ) -> tuple[Family, Array]:
+        return parameters.family.maximise(sums, counts, self.prior is not None, self.fixed.family)
+
+    def held(self, parameters: Parameters) -> Parameters:
+        means, whitener, values = self.fixed
+        return parameters._replace(
+            means=parameters.means if means is None else means,
+            whitener=parameters.whitener if whitener is None else whitener,
+            family=replace(parameters.family, **values),
+        )

@@ -1,0 +1,89 @@
+"""The model, apart from the rows and from the algorithms."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgmm.model import conjugate
+from jaxgmm.model.components import Components
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.standard_prior import Hyper, StandardPrior
+from jaxgmm.model.statistics import Statistics
+from jaxgmm.model.structures import Structure
+from jaxgmm.model.weights import Dirichlet
+from jaxgmm.shapes import Array, Float, Int
+
+
+class Model(NamedTuple):
+    weights: Dirichlet
+    components: Components
+    exchangeable: Int[Array, " K"] | None
+    """None if all components are. Otherwise those with equal numbers are; each that can never
+    change places has a negative number of its own."""
+
+    @property
+    def structure(self) -> Structure:
+        return self.components.structure
+
+    @property
+    def prior(self) -> StandardPrior | None:
+        return self.components.prior
+
+    @property
+    def n_components(self) -> int:
+        return self.components.size.n_components
+
+    @property
+    def n_columns(self) -> int:
+        return self.components.size.n_columns
+
+    @property
+    def first_hyper(self) -> Hyper:
+        return self.components.given_prior.initial._replace(
+            concentration=self.weights.concentration
+        )
+
+    def n_parameters(self, n_components: int) -> int:
+        return self.weights.n_parameters(n_components) + self.components.n_parameters(n_components)
+
+    def blank(self) -> Parameters:
+        """NumPy zeros in the shapes of one mixture."""
+        means = np.zeros((self.n_components, self.n_columns))
+        whitener = self.structure.pool(self.structure.from_diagonal(means))
+        family = self.components.family
+        return Parameters(
+            means[:, 0], means, whitener, jax.tree.map(lambda a: np.zeros(a.shape), family)
+        )
+
+    def held(self, parameters: Parameters) -> Parameters:
+        """With the fixed values in place."""
+        log_weights = self.weights.held(parameters.log_weights)
+        return self.components.held(parameters._replace(log_weights=log_weights))
+
+    def held_in_each(self, parameters: Parameters) -> Parameters:
+        """`held` for a stack on the host."""
+        return jax.tree.map(
+            lambda value, like: np.broadcast_to(value, like.shape),
+            self.held(parameters),
+            parameters,
+        )
+
+    def with_prior(self, **changes: Any) -> "Model":
+        prior = self.components.given_prior._replace(**changes)
+        return self._replace(components=self.components._replace(prior=prior))
+
+    def log_marginal(self, hyper: Hyper, statistics: Statistics) -> Float[Array, ""]:
+        """Log density of the rows and their labels, with the weights, means and scales integrated
+        out. It lacks the terms that neither the labels nor the learned values change."""
+        return self.weights.log_marginal(
+            hyper.concentration, statistics.counts
+        ) + conjugate.log_marginal(self.components, hyper, statistics)
+
+    def log_prior(self, hyper: Hyper, parameters: Parameters, on_log_scale: bool = False) -> Array:
+        """See `conjugate.log_prior`."""
+        return (
+            self.weights.log_prior(hyper.concentration, parameters)
+            + conjugate.log_prior(self.components, hyper, parameters, on_log_scale)
+            + parameters.family.log_prior(parameters.alive)
+        )

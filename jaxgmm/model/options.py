@@ -1,0 +1,166 @@
+"""A model as the user states it, and the `Model` that this gives for a table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from jaxgmm.data.columns import Columns
+from jaxgmm.data.reading import in_column_order, part_in_column_order
+from jaxgmm.data.units import Units
+from jaxgmm.data.validation import as_choice, as_count, as_floats
+from jaxgmm.model.components import Components, Fixed, Size
+from jaxgmm.model.families import family_type
+from jaxgmm.model.given import PARTS, read_parts
+from jaxgmm.model.model import Model
+from jaxgmm.model.parameters import standard_parameters
+from jaxgmm.model.prior import Prior, check_shapes
+from jaxgmm.model.standard_prior import NO_CONCENTRATION, complete_prior, first_concentration
+from jaxgmm.model.structures import STRUCTURES, Structure
+from jaxgmm.model.weights import Dirichlet
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
+
+MOST_COMPONENTS = 10_000
+_BYTES_A_FEATURE = 400  # a run holds some tens of copies of its parameters
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    n_components: int
+    _: KW_ONLY
+    covariance_type: str = "full"
+    family: str = "gaussian"
+    noise: bool = False
+    prior: Prior | None = None
+    fixed: Mapping[str, Any] | None = None
+    reg_covar: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
+        as_choice(self.covariance_type, "covariance_type", STRUCTURES)
+        known = self._fixable
+        if not isinstance(self.prior, Prior | None):
+            hint = ' A NumPyro function needs method="hmc".' if callable(self.prior) else ""
+            raise TypeError(f"prior must be a jaxgmm.Prior, not {self.prior!r}.{hint}")
+        if not isinstance(self.fixed, Mapping | None) or not set(self.fixed or {}) <= set(known):
+            raise ValueError(f"fixed must be a dict with any of {known}, not {self.fixed!r}.")
+
+    @property
+    def structure(self) -> Structure:
+        return STRUCTURES[self.covariance_type]
+
+    @property
+    def fixed_parts(self) -> dict[str, Any]:
+        """With a Gaussian's covariances under the name that serves every family."""
+        return {"scales" if k == "covariances" else k: v for k, v in (self.fixed or {}).items()}
+
+    @property
+    def has_own_scale(self) -> bool:
+        """Whether the user said how to keep variances above zero, in constant columns too."""
+        stated = self.prior is not None and self.prior.scale is not None
+        return stated or self.reg_covar is not None or "scales" in self.fixed_parts
+
+    def for_columns(self, names: tuple[str, ...] | None) -> Self:
+        """With every option that names its columns put in this order."""
+        fixed = {
+            part: part_in_column_order(value, names, f"fixed {part}")
+            for part, value in (self.fixed or {}).items()
+        }
+        return replace(
+            self,
+            prior=self.prior and self.prior.for_columns(names),
+            fixed=fixed,
+            reg_covar=in_column_order(self.reg_covar, names, "reg_covar"),
+        )
+
+    def without_columns(self, is_dropped: Bool[NDArray, " D"]) -> Self:
+        if (prior := self.prior) is None:
+            return self
+        check_shapes(prior, self.structure, self.n_components, len(is_dropped))
+        mean = prior.mean[..., ~is_dropped] if np.ndim(prior.mean) else prior.mean
+        return replace(self, prior=replace(prior, mean=mean))
+
+    def require_possible(self, n_rows: float, n_columns: int) -> None:
+        """Refuse at once a model that is past the stated limits."""
+        count, most = self.n_components, int(np.clip(n_rows, 256, MOST_COMPONENTS))
+        if count > most:
+            raise ValueError(
+                f"n_components is {count:,}, but the limit for {n_rows:,.0f} rows is {most:,}."
+            )
+        require_memory(
+            _BYTES_A_FEATURE * count * self.structure.n_features(n_columns),
+            f"{count:,} components of {n_columns:,} columns ({self.covariance_type})",
+            'Use fewer of either, or covariance_type="diag".',
+        )
+
+    def build(
+        self, columns: Columns, labelled: Sequence[int] = (), n_alive: int | None = None
+    ) -> Model:
+        """`labelled` components have known rows. Those from `n_alive` on are switched off, which
+        gives a smaller model the shapes of this one, so that nothing new compiles."""
+        structure, count, units = self.structure, self.n_components, columns.units
+        size, kind = Size(count, len(units.scale)), family_type(self.family, self.noise)
+        parts = read_parts(self.fixed_parts, "fixed", structure, size, self._fixable[2])
+        held = standard_parameters(structure, units, *map(parts.get, PARTS))
+        fixed = Fixed(held.means, held.whitener, kind.read(self.fixed_parts, count, units))
+        family = kind(**kind.first_values(count, columns) | fixed.family)
+        weights, prior = Dirichlet(None, None, held.log_weights), None
+        if self.prior is not None:
+            n_alive = n_alive or count
+            prior = complete_prior(self.prior, structure, n_alive, columns, parts)
+            first, spare = first_concentration(self.prior, n_alive), np.arange(count) % n_alive
+            prior = prior._replace(mean=prior.mean[spare], initial=prior.initial.reordered(spare))
+            is_learned = self.prior.concentration is None and "weights" not in parts
+            weights = weights._replace(
+                concentration=np.pad(first, (0, count - n_alive), constant_values=NO_CONCENTRATION),
+                rate=1 / first[0] if is_learned else None,
+            )
+        components = Components(size, structure, family, prior, fixed, self._ridge(units))
+        # Components take their family's values along when they change places.
+        own = [values for name, values in fixed.family.items() if name in kind.component_fields]
+        pinned = range(count) if any(np.ptp(values) for values in own) else labelled
+        traits = *parts.values(), *self._prior_by_component()
+        return Model(weights, components, find_exchangeable(count, pinned, *traits))
+
+    @property
+    def _fixable(self) -> tuple[str, ...]:
+        kind = family_type(self.family, self.noise)
+        return (
+            "weights",
+            "means",
+            "covariances" if self.family == "gaussian" else "scales",
+            *kind.estimated_fields,
+        )
+
+    def _ridge(self, units: Units) -> Float[Array, " _"] | None:
+        if self.reg_covar is None:
+            return None
+        ridge = as_floats(self.reg_covar, "reg_covar")
+        if self.prior is not None:
+            raise ValueError("reg_covar is for maximum likelihood; a prior's scale does its job.")
+        if ridge.shape not in ((), units.scale.shape) or ridge.min() <= 0:
+            raise ValueError("reg_covar must be 0, a positive number, or one for each column.")
+        return self.structure.average_columns(ridge / units.scale**2)
+
+    def _prior_by_component(self) -> list[NDArray]:
+        if self.prior is None:
+            return []
+        values = np.atleast_1d(self.prior.concentration), np.atleast_2d(self.prior.mean)
+        return [value for value in values if len(value) > 1]
+
+
+def find_exchangeable(
+    n_components: int, pinned: Sequence[int], *per_component: NDArray
+) -> Int[NDArray, " K"] | None:
+    """Tell components apart by any values that have a row for each; see `Model.exchangeable`."""
+    parts = [
+        np.broadcast_to(a.reshape(len(a), -1), (n_components, a[0].size)) for a in per_component
+    ]
+    if not len(pinned) and all((part == part[0]).all() for part in parts):
+        return None
+    traits = np.hstack([np.zeros((n_components, 1)), *parts])
+    numbers = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
+    components = np.arange(n_components)
+    return np.where(np.isin(components, pinned), -1 - components, numbers)

@@ -1,0 +1,124 @@
+"""The four covariance structures: a form of matrix, and what shares it.
+
+Shared axes are kept with length 1, so broadcasting does the rest.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.model.matrices import DenseMatrices, DiagonalMatrices, Matrices
+from jaxgmm.numerics import linalg
+from jaxgmm.numerics.special import log
+from jaxgmm.shapes import Array, Bool, Float, Shaped
+
+
+@dataclass(frozen=True)
+class Structure(Matrices):
+    """To pool is to add up over the components or the columns that share a variance."""
+
+    name: ClassVar[str]
+
+    @property
+    def shares_scale(self) -> bool:
+        """Whether columns share a variance, and so must share a unit."""
+        return self.multiplicity(2) > 1
+
+    def n_groups(self, n_components: int) -> int:
+        """How many covariances there are."""
+        return len(self.pool_components(np.ones(n_components)))
+
+    def n_parameters(self, n_components: int, n_columns: int) -> int:
+        each = self.n_variances(n_columns) * (self.width(n_columns) + 1) // 2
+        return self.n_groups(n_components) * each
+
+    def of_columns(self) -> "Structure":
+        """What some of the columns have, in whatever units."""
+        return self
+
+    def of_scaled_components(self) -> "Structure":
+        """What is left when each component's covariance is multiplied by a number of its own."""
+        return self
+
+    def n_variances(self, n_columns: int) -> int:
+        """Diagonal entries of one covariance that can differ."""
+        return n_columns // self.multiplicity(n_columns)
+
+    def pool_components(self, values: Shaped[Array, "K ..."]) -> Shaped[Array, "G ..."]:
+        """Add up what belongs to components that share a covariance."""
+        return values
+
+    def any_in_group(self, flags: Bool[Array, " K"]) -> Bool[Array, " G"]:
+        return self.pool_components(flags.astype(np.int32)) > 0
+
+    def apportion(self, scatter: Float[Array, "K ..."], counts: Float[Array, " K"]) -> Array:
+        """Share by count among components whose scatter is known only as a sum."""
+        return scatter
+
+    def pool_columns(self, values: Float[Array, "... D"]) -> Array:
+        """Add up what belongs to columns that share a variance."""
+        return values
+
+    def multiplicity(self, n_columns: int) -> int:
+        """How many observations of a variance one row gives."""
+        return 1
+
+    def pool(self, scatter: Array) -> Array:
+        return self.pool_components(self.pool_columns(scatter))
+
+    def pool_counts(self, counts: Float[Array, " K"], n_columns: int) -> Float[Array, " G"]:
+        return self.pool_components(counts) * self.multiplicity(n_columns)
+
+    def average_columns(self, values: Float[Array, "... D"]) -> Array:
+        return self.pool_columns(values) / self.multiplicity(values.shape[-1])
+
+    def log_determinant(self, whitener: Array, n_columns: int) -> Float[Array, "..."]:
+        """Log determinant of each D x D whitener."""
+        return linalg.small_sum(log(self.diagonal(whitener))) * self.multiplicity(n_columns)
+
+
+@jax.tree_util.register_static
+class Full(Structure, DenseMatrices):
+    name = "full"
+
+
+@jax.tree_util.register_static
+class Tied(Full):
+    name = "tied"
+
+    def pool_components(self, values: Array) -> Array:
+        return values.sum(0, keepdims=True)
+
+    def apportion(self, scatter: Array, counts: Array) -> Array:
+        return self.pool(scatter) * self.expand(counts / jnp.maximum(counts.sum(), 1e-30))
+
+    def of_scaled_components(self) -> Structure:
+        return Full()
+
+
+@jax.tree_util.register_static
+class Diagonal(Structure, DiagonalMatrices):
+    name = "diag"
+
+
+@jax.tree_util.register_static
+class Spherical(Diagonal):
+    name = "spherical"
+
+    def pool_columns(self, values: Array) -> Array:
+        return values.sum(-1, keepdims=True)
+
+    def multiplicity(self, n_columns: int) -> int:
+        return n_columns
+
+    def from_dense(self, dense: Array) -> Array:
+        return self.average_columns(super().from_dense(dense))
+
+    def of_columns(self) -> Structure:
+        return Diagonal()
+
+
+STRUCTURES: dict[str, Structure] = {s.name: s for s in (Full(), Tied(), Diagonal(), Spherical())}

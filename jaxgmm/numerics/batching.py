@@ -1,0 +1,50 @@
+"""Functions that see the whole batch under `vmap`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxgmm.shapes import Array, Bool, PyTree
+
+
+def batchwise(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Mark a function whose arrays all end in an axis of independent lanes.
+
+    Under `vmap` the batch joins that axis, so short per-chain loops still vectorise, and a
+    `while_loop` keeps one predicate. The first array has every lane; others may have just one,
+    which all lanes share.
+    """
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[PyTree], *arguments: PyTree) -> tuple[PyTree, PyTree]:
+        leaves, tree = jax.tree.flatten(arguments)
+        n_lanes = leaves[0].shape[-1]
+
+        def merge(position: int, leaf: Array, is_batched: bool) -> Array:
+            if position and not is_batched and leaf.shape[-1] == 1:
+                return leaf
+            inner = leaf.shape[is_batched:-1]
+            full = jnp.broadcast_to(leaf, (size, *inner, n_lanes))
+            return jnp.moveaxis(full, 0, -2).reshape(*inner, size * n_lanes)
+
+        def split(leaf: Array) -> Array:
+            return jnp.moveaxis(leaf.reshape(*leaf.shape[:-1], size, n_lanes), -2, 0)
+
+        merged = map(merge, range(len(leaves)), leaves, jax.tree.leaves(batched))
+        results = jax.tree.map(split, wrapped(*jax.tree.unflatten(tree, merged)))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Under `vmap`, one flag for the whole batch, so that `cond` still runs only one branch."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_in_batch_rule(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_in_batch(flag.any()), False

@@ -1,0 +1,254 @@
+"""What a single mixture and a stack of them have in common."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from os import PathLike
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxgmm.analysis import imputation, outliers, prediction, subspaces
+from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.data.reading import StandIn, read_names, read_new_rows, write_filled
+from jaxgmm.data.validation import as_count, as_floats, as_key
+from jaxgmm.model.families import family_name
+from jaxgmm.model.parameters import covariances_of
+from jaxgmm.model.predictive import Predictive
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.results import archive, schema, text
+from jaxgmm.shapes import Float, Int, NDArray
+
+
+class Distribution:
+    """A distribution over rows. It cannot be changed, as its predictions would not follow.
+
+    A subclass sets each public attribute once. Arrays become read-only as they are set.
+    """
+
+    kind: ClassVar[str]
+    columns: tuple[str, ...] | None
+    _predictive: Predictive | None = None
+    _stand_ins: tuple[str, ...] | None = None
+    """Labels kept from the unnamed model that these columns were taken from."""
+
+    def __init__(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> None:
+        self._ensemble = ensemble
+        if columns and isinstance(columns[0], StandIn):
+            self._stand_ins, columns = columns, None
+        self.columns = columns
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "columns" and vars(self).get(name) is None:
+            value = read_names(value, self.n_features)  # first names contradict nothing
+        elif name in vars(self) or hasattr(type(self), name):
+            self._require_private(name)
+        super().__setattr__(name, _frozen(name, value))
+
+    def __delattr__(self, name: str) -> None:
+        self._require_private(name)
+        super().__delattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copied and unpickled arrays come back writeable.
+        vars(self).update({name: _frozen(name, value) for name, value in state.items()})
+
+    def _require_private(self, name: str) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"The {name} of a {type(self).__name__} cannot be changed. Make a new model with "
+                "gm.Mixture(weights, means, covariances, columns=...)."
+            )
+
+    @property
+    def _aligned(self) -> Ensemble:
+        """The ensemble with component k meaning the same in every member."""
+        return self._ensemble
+
+    @property
+    def n_components(self) -> int:
+        return self._ensemble.n_components
+
+    @property
+    def n_features(self) -> int:
+        return self._ensemble.n_columns
+
+    @property
+    def column_labels(self) -> tuple[str, ...]:
+        labels = self.columns or self._stand_ins
+        return labels or tuple(StandIn(f"x{j}") for j in range(self.n_features))
+
+    @cached_property
+    def weights(self) -> Float[NDArray, "... K"]:
+        return read_only(self._aligned.weights())
+
+    @cached_property
+    def means(self) -> Float[NDArray, "... K D"]:
+        return read_only(self._aligned.means())
+
+    @cached_property
+    def scales(self) -> Float[NDArray, "... K D D"]:
+        """The scale matrices of Student-t components; for Gaussians, the covariances."""
+        return read_only(self._aligned.scales())
+
+    @cached_property
+    def covariances(self) -> Float[NDArray, "... K D D"]:
+        """Infinite at 2 degrees of freedom or fewer."""
+        dof = self.degrees_of_freedom
+        return self.scales if np.isinf(dof).all() else read_only(covariances_of(self.scales, dof))
+
+    @property
+    def family(self) -> str:
+        return family_name(self._ensemble.parameters.family)
+
+    @property
+    def family_values(self) -> dict[str, NDArray]:
+        """The parameters beyond weights, means and scales, as `Mixture` takes them."""
+        values = self._aligned.parameters.family.user_values(self._ensemble.units)
+        return {name: read_only(np.array(value)) for name, value in values.items()}
+
+    @cached_property
+    def degrees_of_freedom(self) -> Float[NDArray, "... K"]:
+        """Infinite for Gaussians."""
+        return read_only(np.full(self.weights.shape, self._aligned.parameters.family.tail_dof))
+
+    @property
+    def noise_weight(self) -> Any:
+        """The background's share of the rows, which `weights` leave to it; 0 without one."""
+        return self.family_values.get("noise_weight", read_only(np.zeros(self._ensemble.shape)))[()]
+
+    @property
+    def noise_bounds(self) -> Float[NDArray, "... 2 D"] | None:
+        """The least and the greatest corner of the box whose volume sets its density."""
+        return self.family_values.get("noise_bounds")
+
+    def log_density(self, x: Any) -> Float[NDArray, " N"]:
+        """Log density of each row's observed values; for a posterior, the predictive one."""
+        return prediction.log_density(self._ensemble, self.read_rows(x), self._predictive)
+
+    def predict_proba(self, x: Any) -> Float[NDArray, "N sources"]:
+        """Probability that each row belongs to each component, and lastly to any noise."""
+        rows = self.read_rows(x)
+        return prediction.memberships(self._aligned, rows)
+
+    def predict(self, x: Any) -> Int[NDArray, " N"]:
+        """The most probable component of each row, or -1 for noise."""
+        labels = self.predict_proba(x).argmax(1)
+        return np.where(labels < self.n_components, labels, -1)
+
+    def outlier_score(self, x: Any) -> Float[NDArray, " N"]:
+        """Minus log10 of the chance that a new row has a lower density than this one.
+
+        About one row in 10**s scores above s, whichever columns are missing.
+        """
+        return outliers.scores(self._ensemble, self.read_rows(x), self._predictive)
+
+    def simulate(self, n: int, *, seed: Any = None) -> Float[NDArray, "n D"]:
+        """Draw `n` independent rows. Without a seed, each call gives new ones."""
+        return self._simulate(self._ensemble, n, seed)[0]
+
+    def simulate_labelled(
+        self, n: int, *, seed: Any = None
+    ) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
+        """`n` independent rows, and the component that each came from, or -1 for noise."""
+        return self._simulate(self._aligned, n, seed)
+
+    def impute(self, x: Any, *, n_draws: int | None = None, seed: Any = None) -> Any:
+        """Fill the missing cells with their expected values, leaving the rest as they are.
+
+        With `n_draws`, return that many tables filled by random draws, for multiple imputation:
+        an array `[draw, row, column]`, or a list of frames if `x` is a DataFrame.
+        """
+        rows = self.read_rows(x)
+        if n_draws is None:
+            return write_filled(x, imputation.expected(self._ensemble, rows), self.columns)
+        n_draws = as_count(n_draws, "n_draws")
+        require_memory(2 * n_draws * rows.nbytes, f"{n_draws:,} tables", "Lower n_draws.")
+        tables = [
+            write_filled(x, filled, self.columns)
+            for filled in imputation.drawn(self._ensemble, rows, n_draws, as_key(seed))
+        ]
+        return np.stack(tables) if isinstance(tables[0], np.ndarray) else tables
+
+    def marginal(self, columns: int | str | Sequence[int | str]) -> Any:
+        """The model of some columns alone, given by position or name."""
+        chosen = self._positions([columns] if np.ndim(columns) == 0 else list(columns))  # type: ignore[arg-type]
+        if not chosen:
+            raise ValueError("marginal needs at least one column.")
+        return self._derive(subspaces.marginal(self._aligned, chosen), chosen)
+
+    def conditional(self, given: Mapping[int | str, float]) -> Any:
+        """The model of the other columns, given ``{column: value}``."""
+        if not hasattr(given, "keys"):
+            raise TypeError("conditional takes a dict such as {column: value}.")
+        known = self._positions(list(given.keys()))
+        values = as_floats([given[column] for column in given.keys()], "Each given value")  # noqa: SIM118
+        if not 0 < len(known) < self.n_features or values.ndim != 1:
+            raise ValueError("Give one number each for at least one column, but not for all.")
+        rest = [j for j in range(self.n_features) if j not in known]
+        return self._derive(subspaces.conditional(self._aligned, known, values), rest)
+
+    def save(self, path: str | PathLike) -> None:
+        """Write one `.npz` file, which `jaxgmm.load` reads. A failed write leaves the old file."""
+        settings, arrays = self._contents()
+        names = {"columns": self.columns or self._stand_ins, "named": self.columns is not None}
+        archive.write(path, {"kind": self.kind, **names, **settings}, arrays)
+
+    def read_rows(self, x: Any) -> Float[NDArray, "N D"]:
+        """`x` as an array with the model's columns, in their order."""
+        return read_new_rows(x, self.n_features, self.columns)
+
+    def _size(self) -> str:
+        kind = "component" if self.family == "gaussian" else f"{self.family} component"
+        noise = " and noise" * self._ensemble.parameters.family.n_backgrounds
+        return (
+            f"{text.count(self.n_components, kind)}{noise}, {text.count(self.n_features, 'column')}"
+        )
+
+    def _simulate(self, ensemble: Ensemble, n: int, seed: Any) -> tuple[NDArray, NDArray]:
+        n = as_count(n, "n", least=0)
+        require_memory(8 * n * (self.n_features + 1), f"{n:,} rows", "Simulate fewer at a time.")
+        return ensemble.simulate(n, np.random.default_rng(as_key(seed)))
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        ensemble = self._ensemble
+        return {"covariance_type": ensemble.structure.name}, {
+            "units": schema.UNITS.store(ensemble.units),
+            "parameters": schema.PARAMETERS.store(ensemble.parameters),
+        }
+
+    def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Distribution":
+        raise NotImplementedError
+
+    def _derive(self, ensemble: Ensemble, positions: list[int]) -> "Distribution":
+        return self._derived(ensemble, tuple(self.column_labels[j] for j in positions))
+
+    def _positions(self, columns: list) -> list[int]:
+        positions = list(map(self._position, columns))
+        if len(set(positions)) < len(positions):
+            raise ValueError(f"A column appears twice in {columns}.")
+        return positions
+
+    def _position(self, column: Any) -> int:
+        names, count = self.column_labels, self.n_features
+        by_name = names.index(str(column)) if str(column) in names else None
+        if isinstance(column, str) or column not in range(-count, count):
+            if by_name is None:
+                raise ValueError(f"The model has no column {column!r}; it has {list(names)}.")
+            return by_name
+        position = int(column) % count
+        if by_name not in (None, position):
+            raise ValueError(
+                f"Column {column} is ambiguous: write {str(column)!r} for the column of that "
+                f"name, or {names[position]!r} for the one at that position."
+            )
+        return position
+
+
+def _frozen(name: str, value: Any) -> Any:
+    is_public_array = isinstance(value, np.ndarray) and not name.startswith("_")
+    return read_only(value) if is_public_array else value
+
+
+def read_only(array: NDArray) -> NDArray:
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,1 @@
+"""The one pass over the rows, and a bound on its rounding."""

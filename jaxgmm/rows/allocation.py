@@ -1,0 +1,149 @@
+"""Ways to share a block's rows among the components, and to supply what was not observed."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.model.family import Visit
+from jaxgmm.model.structures import Structure
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.rows.missing import expected_sums, fill_rows, filled_sums
+from jaxgmm.rows.scores import Scored, Scores
+from jaxgmm.shapes import Array, Float, Int
+
+
+def draw_labels(scores: Scores, uniforms: Float[Array, " B"]) -> Float[Array, " B"]:
+    """Invert the unnormalised CDF. Labels are floats, which keeps the comparisons vectorised."""
+    threshold = uniforms.astype(scores.total.dtype) * scores.total
+    labels = running = jnp.zeros_like(threshold)
+    for odds in scores.odds[:-1]:
+        running = running + odds
+        labels = labels + (running <= threshold).astype(labels.dtype)
+    # Drawing them afresh for each component of a one-hot matrix would triple the pass's cost.
+    return stored(labels)
+
+
+def _one_hot(labels: Float[Array, " B"], scores: Scores) -> Float[Array, "K B"]:
+    components = jnp.arange(len(scores.odds), dtype=labels.dtype)
+    return (abs(labels[None] - components[:, None]) < 0.5).astype(scores.odds.dtype)
+
+
+class Allocated(NamedTuple):
+    """A block's rows, as they count for the K components."""
+
+    shares: Float[Array, "K B"]
+    multipliers: Float[Array, "#K B"] | None
+
+    @property
+    def masses(self) -> Float[Array, "K B"]:
+        return self.shares if self.multipliers is None else self.shares * self.multipliers
+
+
+class Expected:
+    """EM's allocation."""
+
+    def shares(self, scored: Scored) -> Float[Array, "K B"]:
+        shares, weights = scored.scores.probabilities, scored.block.weights
+        dtype = scored.block.rows.dtype
+        return shares if weights is None else shares.astype(dtype) * weights.astype(dtype)[None]
+
+    def gammas(self, scored: Scored, shares: Array, shapes: Array, rates: Array) -> Array:
+        return shapes[:, None] / rates
+
+    def complete(
+        self, structure: Structure, scored: Scored, rows: Allocated, sums: Array, counts: Array
+    ) -> Array:
+        assert scored.regressions is not None
+        return expected_sums(structure, scored.regressions, sums, counts)
+
+
+class Drawn(NamedTuple):
+    """Gibbs's allocation. Rows with missing cells must have weights of at most 1."""
+
+    key: random.Key
+
+    def labels(self, scored: Scored) -> Float[Array, " B"]:
+        uniforms = random.uniform_at(self.key, random.Stream.LABELS, scored.block.positions)
+        return draw_labels(scored.scores, uniforms)
+
+    def shares(self, scored: Scored) -> Float[Array, "K B"]:
+        if scored.block.weights is None:
+            return _one_hot(self.labels(scored), scored.scores)
+        # A weight counts repeats of a row, and each repeat has a label of its own.
+        counts = scored.block.weights
+        odds = scored.scores.odds.astype(counts.dtype)
+        key = random.derive(self.key, random.Stream.SPLITS, scored.block.number)
+        keys = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(odds))
+
+        def take_share(left: Array, component: tuple[Array, Array]) -> tuple[Array, Array]:
+            taken = jax.random.binomial(component[0], left, component[1], dtype=counts.dtype)
+            return left - taken, taken
+
+        remaining = lax.cumsum(odds, reverse=True)
+        chances = jnp.where(odds > 0, jnp.minimum(odds / remaining, 1), 0)
+        return lax.scan(take_share, counts, (keys, chances))[1]
+
+    def gammas(self, scored: Scored, shares: Array, shapes: Array, rates: Array) -> Array:
+        """The mean over a row's repeats in each component, or one draw for its own component."""
+        shares, positions = shares[: len(shapes)], scored.block.positions[None]
+        key = random.derive(self.key, random.Stream.MULTIPLIERS)
+        if scored.block.weights is None:
+            shapes, rates = (small_sum(shares * a, 0)[None] for a in (shapes[:, None], rates))
+        else:
+            shapes, rates = shares * shapes[:, None], shares * rates
+            positions = positions * len(shares) + np.arange(len(shares), dtype=np.uint32)[:, None]
+        draws = random.gamma_at(key, positions, jnp.where(shapes > 0, shapes, 1e6))
+        return stored(jnp.where(shapes > 0, draws / rates, 1))
+
+    def fill(self, scored: Scored, allocated: Allocated) -> Float[Array, "E B"]:
+        assert scored.regressions is not None
+        (shares, multipliers), rows = allocated, scored.block.rows
+        spread = 1 if multipliers is None else (shares * lax.rsqrt(multipliers)).sum(0)
+
+        def noise(column: Array) -> Array:
+            normals = random.normal_at(
+                self.key, random.Stream.CELLS.value + column, scored.block.positions
+            )
+            return spread * normals.astype(rows.dtype)
+
+        return fill_rows(scored.regressions, scored.scorer.origin, rows, shares * rows[:1], noise)
+
+    def complete(
+        self, structure: Structure, scored: Scored, rows: Allocated, sums: Array, counts: Array
+    ) -> Array:
+        assert scored.regressions is not None
+        filled, origin = self.fill(scored, rows), scored.scorer.origin
+        return filled_sums(structure, scored.regressions, origin, filled, rows.masses, sums)
+
+
+class Given(NamedTuple):
+    """Labels that are already drawn, for complete rows. A label of -1 leaves its row out."""
+
+    labels: Int[Array, " rows"]
+
+    def shares(self, scored: Scored) -> Float[Array, "K B"]:
+        labels = self.labels.reshape(-1, scored.block.rows.shape[1])[scored.block.number]
+        return _one_hot(labels.astype(np.float32), scored.scores)
+
+    def gammas(self, *_: Any) -> Array:
+        raise TypeError("Labels alone do not determine the rows' precisions.")
+
+    def complete(self, *_: Any) -> Array:
+        raise TypeError("Labels alone do not determine missing cells.")
+
+
+Allocation = Expected | Drawn | Given
+
+
+def allocate(allocation: Allocation, scored: Scored) -> tuple[Allocated, Visit]:
+    real, size = scored.block.rows[:1], len(scored.linear)
+    shares = allocation.shares(scored).astype(real.dtype)
+    gammas = partial(allocation.gammas, scored, shares)
+    visit = scored.scorer.family.visit(scored.gaussians, shares * real, gammas)
+    return Allocated(shares[:size], visit.multipliers), visit

@@ -1,0 +1,87 @@
+"""Rounded values as intervals, in the pass over the rows.
+
+Averaging a log density over an interval of variance H lowers it by ``precision * H / 2``, and
+raises the value's square by H. No component can then gain by shrinking onto repeated values, and
+the prior stays conjugate. A missing cell has no interval.
+"""
+
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxgmm.data.blocks import Block
+from jaxgmm.model.model import Model
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.standard_prior import Rounding
+from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.linalg import small_matmul, small_sum
+from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.scores import Scored, Scores
+from jaxgmm.shapes import Array, Float
+
+_LARGEST_REFUND = 80
+"""Float32's limit. A component that holds rows has a penalty of about a half for each column at
+most, and one far beyond that is too narrow to hold any."""
+
+
+class Intervals(NamedTuple):
+    """The rounding, as one mixture sees it."""
+
+    rounding: Rounding
+    half_precisions: Float[Array, "K D"]
+    penalty: Float[Array, " K"]
+    """For a row whose cells all have their column's usual variance."""
+
+    @classmethod
+    def of(cls, arithmetic: Arithmetic, parameters: Parameters, model: Model) -> "Intervals | None":
+        if model.prior is None or (rounding := model.prior.rounding) is None:
+            return None
+        halves = model.structure.precision_diagonal(parameters.whitener) / 2
+        halves = jnp.broadcast_to(halves, parameters.means.shape)
+        penalty = small_sum(halves * rounding.variance[None])
+        return cls(rounding, halves.astype(arithmetic.available_dtype), penalty)
+
+    def vary(self, block: Block) -> bool:
+        """Whether some cells' variances differ from their column's usual one."""
+        _, relative, atoms, _ = self.rounding
+        return any(part is not None for part in (block.pattern, relative, atoms))
+
+    def unusual_penalty(self, block: Block) -> Float[Array, "K _"] | None:
+        return (
+            small_matmul(self.half_precisions, self._unusual(block)) if self.vary(block) else None
+        )
+
+    def plain_scores(self, scored: Scored, unusual: Float[Array, "K _"] | None) -> Scores:
+        """Without penalties. Narrow Gaussians reuse the exponentials, most of their cost."""
+        odds, _, peak = scored.scores
+        penalty = self.penalty.astype(peak.dtype)[:, None]
+        is_wide = self.half_precisions.shape[1] > _LARGEST_REFUND / 4
+        varies = unusual is not None and unusual.shape[1] > 1
+        if is_wide or varies or not scored.scorer.family.is_conjugate:
+            return scored.rescored(scored.linear + penalty)
+        refunds = jnp.minimum(penalty if unusual is None else penalty + unusual, _LARGEST_REFUND)
+        odds = odds * stored(jnp.exp(refunds.astype(odds.dtype)))
+        return Scores(odds, reduce(jnp.add, odds), peak)
+
+    def unusual_sums(
+        self, block: Block, shares: Float[Array, "K B"], counts: Float[Array, " K"]
+    ) -> Float[Array, "K D"] | None:
+        """What the block adds to each component's squares, beyond the usual variance a row."""
+        if not self.vary(block):
+            return None
+        unusual = self._unusual(block)
+        masses = shares if unusual.shape[1] > 1 else counts[:, None]
+        return small_matmul(masses, unusual.T.astype(masses.dtype))
+
+    def _unusual(self, block: Block) -> Float[Array, "D _"]:
+        """With one entry for all rows, unless it depends on their values."""
+        variance, relative, atoms, atom_variance = self.rounding
+        variance, x = variance[:, None], block.rows[1:].astype(variance.dtype)
+        unusual: Array = 0.0 if relative is None else (relative * x) ** 2
+        if atoms is not None and atom_variance is not None:
+            is_atom = (x[None] - atoms[..., None]) ** 2 < 3 * variance[None]
+            unusual += small_sum(jnp.where(is_atom, atom_variance[..., None], 0), 0)
+        if block.pattern is not None:
+            unusual = jnp.where(block.pattern.is_missing[:, None], -variance, unusual)
+        return jnp.asarray(unusual, self.half_precisions.dtype)

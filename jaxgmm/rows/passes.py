@@ -1,0 +1,169 @@
+"""The one pass over the rows: score, allocate, accumulate.
+
+The sufficient statistics are sums of the features by which rows are scored, so a second matrix
+product accumulates a block for every component of every chain.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgmm.data.blocks import Block
+from jaxgmm.model.family import Census, Gaussians, OwnRows
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.statistics import Statistics
+from jaxgmm.model.structures import Structure
+from jaxgmm.model.target import Target
+from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.linalg import matmul, small_sum
+from jaxgmm.rows.allocation import Allocation, Drawn, allocate
+from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
+from jaxgmm.rows.features import features_of
+from jaxgmm.rows.intervals import Intervals
+from jaxgmm.rows.scores import Scored, contract, make_scorer, score
+from jaxgmm.shapes import Array, Float, Int, PyTree
+
+
+class Totals(NamedTuple):
+    """Both logs are in the user's units."""
+
+    statistics: Statistics
+    """With each cell's rounding variance added to its square."""
+    log_likelihood: Float[Array, ""]
+    """The plain one."""
+    log_normaliser: Float[Array, ""]
+    """Of the memberships: the log-likelihood with values taken as intervals, where they are."""
+    family_sums: dict[str, Array]
+    surplus: Float[Array, ""]
+    """See `Visit`."""
+
+
+class _Pass:
+    """One mixture, ready to score the blocks."""
+
+    def __init__(self, target: Target, arithmetic: Arithmetic, parameters: Parameters) -> None:
+        self.structure, self.data = target.model.structure, target.data
+        self.odds_dtype = arithmetic.odds_dtype
+        self.intervals = intervals = Intervals.of(arithmetic, parameters, target.model)
+        penalty = intervals.penalty if intervals else 0
+        self.scorer = make_scorer(self.structure, arithmetic, parameters, penalty)
+
+    def score(self, block: Block) -> tuple[Scored, Float[Array, "K _"] | None]:
+        """Also the penalty that was not the usual one."""
+        penalty = self.intervals.unusual_penalty(block) if self.intervals else None
+        return score(self.structure, self.scorer, block, self.odds_dtype, penalty), penalty
+
+    def total(self, visit: Callable[[Block], PyTree]) -> PyTree:
+        """Blocks are added in the parameters' wider type, so long sums lose nothing."""
+        blocks, dtype = self.data.blocks, self.scorer.coefficients.dtype
+        one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
+        visit = jax.jit(visit, inline=True)  # traced once, for its shapes and for the loop
+        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), visit.eval_shape(one))
+
+        def add(totals: PyTree, block: Block) -> tuple[PyTree, None]:
+            return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, visit(block)), None
+
+        totals, _ = lax.scan(add, zeros, blocks)
+        return totals if self.data.spread is None else lax.psum(totals, self.data.spread.axis)
+
+
+def pass_over_rows(
+    target: Target, arithmetic: Arithmetic, parameters: Parameters, allocation: Allocation
+) -> Totals:
+    one_pass = _Pass(target, arithmetic, parameters)
+    structure, scorer, intervals = one_pass.structure, one_pass.scorer, one_pass.intervals
+
+    def visit(block: Block) -> tuple:
+        scored, penalty = one_pass.score(block)
+        rows, (allocated, own) = scored.block.rows, allocate(allocation, scored)
+        sums = contract(structure, scorer.origin, rows, allocated.masses, lambda p: p.accumulate)
+        sums, counts = sums.astype(scorer.coefficients.dtype), None
+        if allocated.multipliers is not None:
+            counts = matmul(allocated.shares, rows[0]).astype(sums.dtype)
+        if block.pattern is not None:
+            held = sums[:, 0] if counts is None else counts
+            sums = allocation.complete(structure, scored, allocated, sums, held)
+        weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
+        plain = intervals.plain_scores(scored, penalty) if intervals else scored.scores
+        logs = [matmul(scores.log_density, weights) for scores in (plain, scored.scores)]
+        unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums[:, 0])
+        return sums, counts, logs, unusual, own.sums, own.surplus
+
+    sums, counts, logs, unusual, family_sums, surplus = one_pass.total(visit)
+    shift = -target.data.log_volume
+    if target.data.blocks.pattern is None:
+        # Rounding a coefficient shifts every row the same way; take that back out.
+        shift += ((scorer.coefficients - scorer.rounded.astype(sums.dtype)) * sums).sum()
+    statistics = _statistics(structure, sums, counts, scorer.origin)
+    if intervals is not None:
+        added = statistics.masses[:, None] * intervals.rounding.variance[None]
+        added = structure.from_diagonal(added if unusual is None else added + unusual)
+        statistics = statistics._replace(scatter=statistics.scatter + added)
+    return Totals(statistics, logs[0] + shift, logs[1] + shift, family_sums, surplus)
+
+
+def draw_all_labels(target: Target, parameters: Parameters, key: random.Key) -> Int[Array, " rows"]:
+    one_pass = _Pass(target, CENTRED, parameters)
+    labels = lax.map(lambda block: Drawn(key).labels(one_pass.score(block)[0]), target.data.blocks)
+    return labels.ravel().round().astype(jnp.int32)
+
+
+def census(
+    target: Target, arithmetic: Arithmetic, parameters: Parameters, key: random.Key
+) -> Census:
+    def total(function: Callable[[OwnRows], Array]) -> Array:
+        one_pass = _Pass(target, arithmetic, parameters)
+
+        def visit(block: Block) -> Array:
+            scored, _ = one_pass.score(block)
+            real = scored.block.rows[:1]
+            shares = Drawn(key).shares(scored)[: len(scored.linear)].astype(real.dtype) * real
+            return function(_OwnRows(scored.gaussians, shares, block.weights is not None))
+
+        return one_pass.total(visit)
+
+    sizes = jnp.exp(parameters.log_weights) * target.data.total_weight
+    return Census(target.model.n_columns, sizes, total)
+
+
+class _OwnRows(NamedTuple):
+    gaussians: Gaussians
+    shares: Float[Array, "K B"]
+    are_split: bool
+    """Whether a row's repeats can lie in several components."""
+
+    @property
+    def counts(self) -> Float[Array, " K"]:
+        return self.shares.sum(1).astype(self.gaussians.peaks.dtype)
+
+    def total(
+        self, function: Callable[[Array, Array], Array], values: Float[Array, "K M"]
+    ) -> Float[Array, "K M"]:
+        shares, distances = self.shares, self.gaussians.distances
+        narrow = values.astype(shares.dtype)
+        if self.are_split:
+            totals = (function(narrow[..., None], distances[:, None]) * shares[:, None]).sum(2)
+        else:
+            own = function(matmul(narrow.T, shares), stored(small_sum(shares * distances, 0))[None])
+            totals = matmul(shares, own.T)
+        return totals.astype(values.dtype)
+
+
+def _statistics(
+    structure: Structure,
+    sums: Float[Array, "K F"],
+    counts: Float[Array, " K"] | None,
+    origin: Float[Array, "K D"] | None,
+) -> Statistics:
+    """From summed features of ``x - origin``."""
+    masses = sums[:, 0]
+    counts = masses if counts is None else counts
+    first, second = features_of(structure).moments(sums)
+    offsets = first / jnp.where(masses > 0, masses, 1)[:, None]
+    means = offsets if origin is None else origin.astype(sums.dtype) + offsets
+    scatter = structure.apportion(second - structure.outer(first, offsets), counts)
+    return Statistics(counts, masses, jnp.where(masses[:, None] > 0, means, 0), scatter)

@@ -1,0 +1,118 @@
+"""The two products with a block's features, each in the way that suits a shape of model."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm.model.matrices import DenseMatrices
+from jaxgmm.model.structures import Structure
+from jaxgmm.numerics.linalg import matmul
+from jaxgmm.shapes import Array, Float, Int, NDArray
+
+Rows = Float[Array, "E B"]
+
+
+class Products(NamedTuple):
+    evaluate: Callable[[Float[Array, "K F"], Rows], Float[Array, "K B"]]
+    """Coefficients times features."""
+    accumulate: Callable[[Float[Array, "K B"], Rows], Float[Array, "K F"]]
+    """Shares times features, summed over the rows."""
+    n_forms: Callable[[int], int] = lambda n_components: 0
+    """How many copies of the rows each chain makes. With none, chains share the features."""
+
+
+def triangle_pairs(size: int) -> tuple[Int[NDArray, " F"], Int[NDArray, " F"]]:
+    left, right = np.triu_indices(size)
+    return left.astype(np.int32), right.astype(np.int32)
+
+
+def from_triangle(features: Float[Array, "K F"]) -> Float[Array, "K E E"]:
+    size = int(np.sqrt(2 * features.shape[-1]))
+    i, j = triangle_pairs(size)
+    positions = np.zeros((size, size), np.int32)
+    positions[i, j] = positions[j, i] = np.arange(len(i))
+    return _gather(features, positions, 1)
+
+
+def to_triangle(symmetric: Float[Array, "K E E"]) -> Float[Array, "K F"]:
+    i, j = triangle_pairs(size := symmetric.shape[-1])
+    return _gather(symmetric.reshape(len(symmetric), -1), i * size + j, 1)
+
+
+def _gather(values: Array, index: NDArray, axis: int) -> Array:
+    where = (slice(None),) * axis + (index,)
+    return values.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _through(features: Callable[[Rows], Float[Array, "F B"]]) -> Products:
+    return Products(
+        lambda coefficients, rows: matmul(coefficients, features(rows)),
+        lambda shares, rows: matmul(shares, features(rows).T),
+    )
+
+
+def _all_pairs(rows: Rows) -> Float[Array, "F B"]:
+    i, j = triangle_pairs(len(rows))
+    return _gather(rows, i, 0) * _gather(rows, j, 0)
+
+
+def _evaluate_forms(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:
+    size = len(rows)
+    forms = from_triangle(coefficients) * ((1 + np.eye(size)[None]) / 2).astype(rows.dtype)
+    return (matmul(forms.reshape(-1, size), rows).reshape(len(forms), size, -1) * rows[None]).sum(1)
+
+
+def _accumulate_forms(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
+    weighted = (shares[:, None] * rows[None]).reshape(-1, rows.shape[1])
+    return to_triangle(matmul(weighted, rows.T).reshape(len(shares), len(rows), -1))
+
+
+def _evaluate_shared(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:
+    is_quadratic = np.arange(coefficients.shape[1]) >= len(rows)
+    common = _evaluate_forms(jnp.where(is_quadratic[None], coefficients[:1], 0), rows)
+    return matmul(coefficients[:, : len(rows)], rows) + common
+
+
+def _accumulate_shared(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
+    second = _accumulate_forms(shares.sum(0, keepdims=True), rows)[:, len(rows) :]
+    return jnp.hstack([matmul(shares, rows.T), jnp.pad(second, ((0, len(shares) - 1), (0, 0)))])
+
+
+def _evaluate_squares(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:
+    linear, quadratic = jnp.split(coefficients, [len(rows)], axis=1)
+    return matmul(linear, rows) + matmul(jnp.pad(quadratic, ((0, 0), (1, 0))), rows**2)
+
+
+def _accumulate_squares(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
+    return jnp.hstack([matmul(shares, rows.T), matmul(shares, (rows**2).T)[:, 1:]])
+
+
+ALL_PAIRS = _through(_all_pairs)
+"""Builds the features once for all components and chains. The least arithmetic."""
+
+FORMS = Products(_evaluate_forms, _accumulate_forms, lambda n_components: n_components)
+"""Twice the arithmetic, but no features, which at 256 columns cost as much as 20 components."""
+
+SHARED_FORM = Products(_evaluate_shared, _accumulate_shared, lambda n_components: 1)
+"""For one covariance. All second moments go to the first component, as only their sum matters."""
+
+SQUARES = _through(lambda rows: jnp.concatenate([rows, rows[1:] ** 2]))
+
+SQUARES_APART = Products(_evaluate_squares, _accumulate_squares)
+"""Spares wide rows a copy, for two more products."""
+
+
+_NARROW = 8
+
+
+def quickest_products(structure: Structure, n_components: int, n_columns: int) -> Products:
+    """As measured on a CPU."""
+    if not isinstance(structure, DenseMatrices):
+        return SQUARES if n_columns <= 4 * n_components else SQUARES_APART
+    if n_columns <= _NARROW:
+        return ALL_PAIRS
+    if structure.n_groups(n_components) == 1:
+        return SHARED_FORM if structure.n_groups(2) == 1 else FORMS
+    return ALL_PAIRS if n_columns <= 16 * (n_components + 2) else FORMS

@@ -1,0 +1,139 @@
+"""Score a block of rows under one mixture.
+
+A Gaussian log density is linear in a row's features, so under `vmap` one matrix product scores a
+block for every component of every chain. The mixture's family does the rest.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgmm.data.blocks import Block
+from jaxgmm.model.family import Family, Gaussians
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.statistics import log_peaks
+from jaxgmm.model.structures import Structure
+from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.features import features_of
+from jaxgmm.rows.missing import Regressions, marginalise
+from jaxgmm.rows.products import Products, quickest_products
+from jaxgmm.shapes import Array, Float
+
+
+class Scores(NamedTuple):
+    odds: Float[Array, "K B"]
+    """Membership probabilities times `total`."""
+    total: Float[Array, " B"]
+    peak: Float[Array, " B"]
+
+    @property
+    def log_density(self) -> Float[Array, " B"]:
+        return self.peak + jnp.log(self.total).astype(self.peak.dtype)
+
+    @property
+    def probabilities(self) -> Float[Array, "K B"]:
+        return self.odds * (1 / self.total)[None]
+
+
+def normalise(log_joint: Float[Array, "K B"], dtype: np.dtype | None = None) -> Scores:
+    peak = log_joint.max(0)
+    odds = jnp.exp(jnp.asarray(log_joint - peak[None], dtype))
+    # Added in the order of `draw_labels`, so that rounding leaves no gap at the top of the CDF.
+    return Scores(odds, reduce(jnp.add, odds), peak)
+
+
+class Scorer(NamedTuple):
+    """Parameters as linear functions of the features of ``x - origin``."""
+
+    coefficients: Float[Array, "K F"]
+    origin: Float[Array, "K D"] | None
+    rounded: Float[Array, "K F"]
+    """The coefficients in the type of the pass."""
+    peaks: Float[Array, " K"]
+    family: Family
+
+
+class Scored(NamedTuple):
+    """A block under one mixture. The K components are followed by the family's backgrounds."""
+
+    block: Block
+    scorer: Scorer
+    gaussians: Gaussians
+    scores: Scores
+    regressions: Regressions | None
+    linear: Float[Array, "K B"]
+    """The part of the Gaussians' logs that the coefficients give."""
+
+    def rescored(self, logs: Float[Array, "K B"]) -> Scores:
+        """With these in place of the Gaussians' logs."""
+        gaussians = self.gaussians._replace(logs=logs)
+        return _scores(self.scorer.family, gaussians, self.block, self.scores.odds.dtype)
+
+
+def make_scorer(
+    structure: Structure, arithmetic: Arithmetic, parameters: Parameters, penalty: Array = 0
+) -> Scorer:
+    """`penalty` lowers each component's Gaussian logs alike for all rows, at no cost to a row."""
+    means, origin, peaks = parameters.means, None, log_peaks(structure, parameters)
+    if arithmetic.centred:
+        origin = means.astype(arithmetic.available_dtype)
+        means = means - origin.astype(means.dtype)
+    coefficients = -0.5 * features_of(structure).coefficients(means, parameters.whitener)
+    is_constant = np.arange(coefficients.shape[1])[None] == 0
+    coefficients += jnp.where(is_constant, (peaks - penalty)[:, None], 0)
+    rounded = coefficients.astype(arithmetic.available_dtype)
+    return Scorer(coefficients, origin, rounded, peaks, parameters.family)
+
+
+def score(
+    structure: Structure,
+    scorer: Scorer,
+    block: Block,
+    odds_dtype: np.dtype | None = None,
+    penalty: Float[Array, "K _"] | None = None,
+) -> Scored:
+    coefficients, peaks, regressions = scorer.rounded, scorer.peaks, None
+    block = block._replace(rows=block.rows.astype(coefficients.dtype))
+    if block.pattern is not None:
+        n_columns = len(block.rows) - 1
+        marginal, regressions = marginalise(
+            structure, scorer.coefficients, block.pattern, n_columns
+        )
+        coefficients, peaks = marginal.astype(coefficients.dtype), peaks + regressions.log_volumes
+    linear = contract(structure, scorer.origin, block.rows, coefficients, lambda p: p.evaluate)
+    gaussians = Gaussians(linear if penalty is None else linear - penalty, peaks, block.observed)
+    scores = _scores(scorer.family, gaussians, block, odds_dtype)
+    return Scored(block, scorer, gaussians, scores, regressions, linear)
+
+
+def _scores(family: Family, gaussians: Gaussians, block: Block, dtype: np.dtype | None) -> Scores:
+    log_joint = family.log_joint(gaussians)
+    if block.labels is not None:
+        labels, sources = block.labels[None], np.arange(len(log_joint), dtype=np.int32)[:, None]
+        log_joint = jnp.where((labels < 0) | (labels == sources), log_joint, -jnp.inf)
+    return normalise(log_joint, dtype)
+
+
+def contract(
+    structure: Structure,
+    origin: Float[Array, "K D"] | None,
+    rows: Float[Array, "E B"],
+    factors: Float[Array, "K _"],
+    choose: Callable[[Products], Callable[[Array, Array], Array]],
+) -> Float[Array, "K _"]:
+    """Multiply each component's factor with the features that this component sees."""
+    product = choose(
+        quickest_products(structure, len(factors) if origin is None else 1, len(rows) - 1)
+    )
+    if origin is None:
+        return product(factors, rows)
+
+    def centred(component: tuple[Array, Array]) -> Array:
+        factor, mean = component
+        return product(factor[None], rows - jnp.pad(mean, (1, 0))[:, None] * rows[:1])[0]
+
+    return lax.map(centred, (factors, origin))

@@ -1,0 +1,1 @@
+"""Compiled programs, their placement on devices, and the driver of many chains."""

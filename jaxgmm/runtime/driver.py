@@ -1,0 +1,293 @@
+"""The one driver of many chains or restarts: warm-up, thinning, precision and progress."""
+
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxgmm.kernels.algorithm import Algorithm
+from jaxgmm.model.model import Model
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.standard_prior import Hyper
+from jaxgmm.model.target import Target
+from jaxgmm.numerics.arrays import concatenate, repeat, take
+from jaxgmm.numerics.memory import require_memory
+from jaxgmm.rows.arithmetic import TOLERANCE
+from jaxgmm.rows.rounding_bound import rounding_error
+from jaxgmm.runtime.loop import loop_outputs, run_steps
+from jaxgmm.runtime.placement import CHAINS, Placement
+from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.refinement import Arithmetics
+from jaxgmm.runtime.sizes import runs_briefly, step_cost
+from jaxgmm.runtime.threads import in_threads
+from jaxgmm.shapes import Array, Int, NDArray, PyTree
+
+_ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
+_CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**22, 2**28
+
+
+class Checkpoint(NamedTuple):
+    """All that is needed to continue. Step t of a chain draws from ``offset_key(its key, t)``."""
+
+    states: PyTree
+    keys: Int[NDArray, "C 2"]
+    levels: Int[NDArray, " C"]
+    """Each chain's position among the `Arithmetics`."""
+    step: Int[Array, ""]
+
+
+class Schedule(NamedTuple):
+    """After `n_warmup` steps, keep the last of every `thin`, `n_kept` times."""
+
+    n_warmup: int
+    n_kept: int
+    thin: int = 1
+
+    def require_possible(self, n_chains: int, record: PyTree, advice: str) -> None:
+        n_steps = self.n_warmup + self.n_kept * self.thin
+        # Searching for starts briefly holds the equivalent of some tens of records.
+        n_bytes = n_chains * (self.n_kept + 30) * record_bytes(record)
+        require_memory(n_bytes, f"Keeping {self.n_kept:,} steps of {n_chains:,} runs", advice)
+        if n_steps >= 2**31:
+            raise ValueError(f"A run can take at most {2**31 - 1:,} steps, not {n_steps:,}.")
+
+
+class Outcome(NamedTuple):
+    checkpoint: Checkpoint
+    records: PyTree
+    """Leaves are `[chain, kept step, ...]`."""
+    interrupted: bool
+
+    def whole(self) -> "Outcome":
+        """For callers that have no use for a part of a run."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+        return self
+
+
+@dataclass(frozen=True)
+class Driver:
+    algorithm: Algorithm
+    target: Target
+    placement: Placement
+    arithmetics: Arithmetics
+    owners: Int[NDArray, " C"] | None = None
+    """For a stacked target, which stays on the host: the position of each chain's own."""
+
+    def start(
+        self,
+        keys: Int[NDArray, "C 2"],
+        parameters: Parameters,
+        hyper: Hyper | None = None,
+        *more: PyTree,
+    ) -> Checkpoint:
+        """Begin each chain at its own parameters, in arithmetic that can score them."""
+        levels = np.zeros(len(keys), int)
+        with jax.enable_x64(True):  # as when it runs, or float64 would be judged as float32
+            for arithmetic in self.arithmetics.options[:-1] if self.owners is None else ():
+                levels += rounding_error(self._outline, arithmetic, parameters) > TOLERANCE
+        states = self._first_states(keys, parameters, more)
+        states = states if hyper is None else states._replace(hyper=hyper)
+        return Checkpoint(states, keys, levels, np.int64(0))
+
+    def _first_states(self, keys: NDArray, parameters: Parameters, more: tuple = ()) -> PyTree:
+        if not self.algorithm.traits.shares_first_state or self.owners is not None:
+            return self.map(_first_state, (keys, parameters, more), self.algorithm)
+        shared = self.algorithm.init(keys[0], take(parameters, 0), self._outline)
+        return repeat(shared, len(keys))._replace(parameters=parameters)
+
+    def map(self, function: Callable[..., PyTree], per_chain: PyTree, *static: Hashable) -> PyTree:
+        """Call ``function(*static, one chain's, target)`` for every chain, group by group."""
+        n_chains, placement = len(jax.tree.leaves(per_chain)[0]), self.placement
+        compiled = placement.program(
+            _for_each_chain, function, static, self._target_axis, brief=self.is_brief
+        )
+
+        def work(chains: NDArray) -> PyTree:
+            return jax.device_get(
+                compiled(placement.put_chains(take(per_chain, chains)), self.target_of(chains))
+            )
+
+        results = in_threads(work, placement.groups(n_chains), placement.n_workers)
+        return take(concatenate(results), slice(n_chains))
+
+    @cached_property
+    def model(self) -> Model:
+        """Any one chain's, for its shapes."""
+        return self.target.model if self.owners is None else take(self.target.model, 0)
+
+    def target_of(self, chains: NDArray) -> Target:
+        return self.target if self.owners is None else take(self.target, self.owners[chains])
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Compile the loop in the background, which is the larger part of a small run."""
+        with ThreadPoolExecutor(1) as background:
+            background.submit(self._compile)
+            yield
+
+    def _compile(self) -> None:
+        if self.algorithm.traits.shares_first_state and self.placement.axis is None:
+            keys = np.zeros((self.placement.group_size, 2), np.uint32)
+            blank = repeat(self.target.model.blank(), len(keys))
+            states = self._first_states(keys, blank)
+            self.loop(0).compile((states, keys), self.target, np.zeros(4, np.int32), np.float64(0))
+
+    def loop(self, level: int) -> Program:
+        axis = CHAINS if self.placement.axis == CHAINS else None
+        static = (
+            self.algorithm,
+            self.arithmetics.options[level],
+            self.capacity,
+            axis,
+            self._target_axis,
+        )
+        return self.placement.program(run_steps, *static, outputs=loop_outputs, brief=self.is_brief)
+
+    @cached_property
+    def is_brief(self) -> bool:
+        return runs_briefly(
+            self.algorithm.traits,
+            self.target.model,
+            self.target.data.shape[0],
+            self.placement.group_size,
+        )
+
+    @property
+    def _target_axis(self) -> int | None:
+        return None if self.owners is None else 0
+
+    @cached_property
+    def capacity(self) -> int:
+        """Records that one call can bring back, which bounds what a device holds of a long run."""
+        group_bytes = self.placement.group_size * record_bytes(
+            self.algorithm.empty_record(self.model)
+        )
+        return min(
+            (_CPU_BUFFER_BYTES if self.placement.on_cpu else _BUFFER_BYTES) // max(group_bytes, 1)
+            + 1,
+            1024,
+        )
+
+    @cached_property
+    def _outline(self) -> Target:
+        """The target on the host, with only the shapes of its rows."""
+        data = self.target.data
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), data.blocks)
+        outline = jax.device_get(self.target._replace(data=data.without_rows()))
+        return outline._replace(data=outline.data._replace(blocks=shapes))
+
+    def run(
+        self, checkpoint: Checkpoint, schedule: Schedule, progress: bool | None = False
+    ) -> Outcome:
+        """Advance every chain, until the schedule ends, all have finished, or Ctrl-C."""
+        n_chains, step = len(checkpoint.keys), int(checkpoint.step)
+        first_kept = step + schedule.n_warmup
+        end = first_kept + schedule.n_kept * schedule.thin
+        members = self.placement.groups(n_chains)
+        groups = [
+            _Group(chains, take(checkpoint.states, chains), checkpoint.levels[chains].max(), False)
+            for chains in members
+        ]
+        pace = self._pace(len(groups))
+        advance = _Advance(self, checkpoint.keys, first_kept, schedule)
+        interrupted = False
+        bar = tqdm(
+            total=end - step,
+            unit="step",
+            leave=False,
+            disable=None if progress is None else not progress,
+            delay=2 if progress is None else 0,
+        )
+        try:
+            while step < end and not all(group.finished for group in groups):
+                stop = min(step + pace, end)
+                if stop > first_kept:  # stop on a kept step, from which a run can resume
+                    stop += (first_kept - stop) % schedule.thin
+                work = partial(advance.group, step, stop)
+                groups, step = in_threads(work, groups, self.placement.n_workers), stop
+                bar.update(step - int(checkpoint.step) - bar.n)
+        except KeyboardInterrupt:
+            if step <= first_kept:  # nothing to keep
+                raise
+            interrupted = True
+        finally:
+            bar.close()
+        states = take(concatenate([g.states for g in groups]), slice(n_chains))
+        levels = np.repeat([group.level for group in groups], self.placement.group_size)[:n_chains]
+        n_kept = max(step - first_kept, 0) // schedule.thin
+        records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), advance.records)
+        return Outcome(
+            Checkpoint(states, checkpoint.keys, levels, np.int64(step)), records, interrupted
+        )
+
+    def _pace(self, n_groups: int) -> int:
+        """Steps in a round. Results do not depend on it, so a rough cost will do."""
+        nanoseconds = step_cost(self.algorithm.traits, self.target.model, self.target.data.shape[0])
+        nanoseconds *= n_groups * self.placement.group_size / self.placement.n_workers
+        nanoseconds /= len(self.placement.devices) * (1 if self.placement.on_cpu else 200)
+        return int(_ROUND_SECONDS * 1e9 / (nanoseconds + 2e4)) + 1
+
+
+class _Group(NamedTuple):
+    chains: Int[NDArray, " group"]
+    states: PyTree
+    level: int
+    finished: bool
+
+
+class _Advance:
+    """One call of `Driver.run`: the compiled loop, and the host arrays that it fills."""
+
+    def __init__(self, driver: Driver, keys: NDArray, first_kept: int, schedule: Schedule) -> None:
+        self.driver, self.keys, self.first_kept, self.thin = driver, keys, first_kept, schedule.thin
+        self.records = jax.tree.map(
+            lambda leaf: np.empty((schedule.n_kept, len(keys), *leaf.shape), leaf.dtype),
+            driver.algorithm.empty_record(driver.model),
+        )
+
+    def group(self, step: int, stop: int, group: _Group) -> _Group:
+        driver, thin = self.driver, self.thin
+        chains, states, level, finished = group
+        target = driver.target_of(chains)
+        real = slice(chains[0], chains[-1] + 1)
+        while step < stop and not finished:
+            slot = max(step - self.first_kept, 0) // thin
+            origin = self.first_kept + slot * thin
+            span = np.array(
+                [step, min(stop, origin + driver.capacity * thin), origin, thin], np.int32
+            )
+            ease_below = np.float64(driver.arithmetics.easing_error(level))
+            inputs = driver.placement.put_chains((states, self.keys[chains]))
+            result = jax.device_get(driver.loop(level)(inputs, target, span, ease_below))
+            states, step, finished = result.states, int(result.step), bool(result.finished)
+            count = max(step - origin, 0) // thin
+            for host, buffer in zip(
+                *map(jax.tree.leaves, (self.records, result.buffer)), strict=True
+            ):
+                host[slot : slot + count, real] = buffer[:count, : real.stop - real.start]
+            level -= int(result.overprecise)
+            if result.imprecise:
+                level = driver.arithmetics.finer(level)
+        return _Group(chains, states, level, finished)
+
+
+def record_bytes(record: PyTree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(record))
+
+
+def _for_each_chain(
+    function: Callable, static: tuple, target_axis: int | None, per_chain: PyTree, target: Target
+) -> PyTree:
+    return jax.vmap(partial(function, *static), (0, target_axis))(per_chain, target)
+
+
+def _first_state(algorithm: Algorithm, chain: tuple, target: Target) -> PyTree:
+    key, parameters, more = chain
+    return algorithm.init(key, parameters, target, *more)

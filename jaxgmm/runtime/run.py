@@ -1,0 +1,143 @@
+"""One algorithm with one model on one table, ready to run on some devices."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm.data.columns import Columns, describe_columns, on_one_host
+from jaxgmm.data.coreset import coreset_size
+from jaxgmm.data.table import Table
+from jaxgmm.kernels import requirements
+from jaxgmm.kernels.algorithm import Algorithm
+from jaxgmm.model import given
+from jaxgmm.model.model import Model
+from jaxgmm.model.options import Options
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.prior import Prior
+from jaxgmm.model.redundancy import Redundant, find_redundant
+from jaxgmm.numerics.arrays import take
+from jaxgmm.rows.arithmetic import Needs
+from jaxgmm.runtime.hosts import gather_from_hosts, join_hosts, spans_hosts
+from jaxgmm.runtime.refinement import choose_arithmetics
+from jaxgmm.runtime.sizes import step_cost
+from jaxgmm.runtime.stages import Stage
+
+
+@dataclass(frozen=True)
+class Run:
+    algorithm: Algorithm
+    options: Options
+    model: Model
+    columns: Columns
+    """Like the model and `rows`, without the redundant ones."""
+    table: Table
+    """As the user gave it."""
+    rows: Table
+    """Those that this process trains on. They are laid out once the number of chains is known."""
+    overview: Table
+    """The same on every process: the rows, or a sample from all hosts."""
+    n_rows: int
+    total_weight: float
+    dtype: str | None
+    devices: tuple[jax.Device, ...] | None
+    redundant: Redundant | None
+    n_dead: int = 0
+
+    @classmethod
+    def create(
+        cls,
+        algorithm: Algorithm,
+        options: Options,
+        table: Table,
+        dtype: str | None = None,
+        devices: tuple[jax.Device, ...] | None = None,
+        keeps_columns: bool = False,
+    ) -> "Run":
+        method, structure, is_spread = (
+            algorithm.traits.method,
+            options.structure,
+            spans_hosts(devices),
+        )
+        options, rows = options.for_columns(table.names), requirements.training_rows(method, table)
+        requirements.require_options(method, options, rows.extras, rows.has_missing, is_spread)
+        gather, n_columns = gather_from_hosts if is_spread else on_one_host, rows.values.shape[1]
+        size = gather(np.array([len(rows.values), rows.total_weight])).sum(0)
+        options.require_possible(size.max(), n_columns)
+        overview, redundant = rows, None
+        if is_spread:
+            rows, overview = join_hosts(
+                rows, coreset_size(options.n_components, structure.width(n_columns))
+            )
+        columns = describe_columns(rows, structure.shares_scale, overview, gather)
+        if not (keeps_columns or options.has_own_scale or "means" in options.fixed_parts):
+            redundant = find_redundant(structure, columns, rows, overview, gather)
+        if redundant is not None:
+            kept = np.flatnonzero(~redundant.is_dropped)
+            options, columns = options.without_columns(redundant.is_dropped), take(columns, kept)
+            narrow = rows.of_columns(kept)
+            rows, overview = narrow, narrow if overview is rows else overview.of_columns(kept)
+        model = options.build(columns, overview.labelled)
+        requirements.require_model(method, model)
+        facts = int(size[0]), float(size[1]), dtype, devices, redundant
+        return cls(algorithm, options, model, columns, table, rows, overview, *facts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"devices": None}  # they belong to this process
+
+    @property
+    def n_alive(self) -> int:
+        return self.model.n_components - self.n_dead
+
+    @property
+    def log_likelihood_offset(self) -> float:
+        return 0.0 if self.redundant is None else self.redundant.log_likelihood
+
+    @property
+    def has_enough_weight(self) -> bool:
+        """False for weights that were scaled down so far that they cannot be counts."""
+        return self.total_weight >= min(self.n_parameters, self.n_rows / 4)
+
+    @property
+    def n_parameters(self) -> int:
+        """A redundant column has one regression for all components."""
+        own = self.model.n_parameters(self.n_alive)
+        return own + (0 if self.redundant is None else self.redundant.n_parameters)
+
+    def require_enough_weight(self, purpose: str) -> None:
+        if not self.has_enough_weight:
+            raise ValueError(too_little_weight(self.total_weight, purpose))
+
+    def read_start(self, start: Any) -> Parameters:
+        is_kept = None if self.redundant is None else ~self.redundant.is_dropped
+        return given.read_start(start, self.model, self.columns.units, self.table.names, is_kept)
+
+    def with_alive(self, count: int) -> "Run":
+        """The model with `count` components, in this one's shapes, so nothing new compiles."""
+        model = self.options.build(self.columns, n_alive=count)
+        return replace(self, model=model, n_dead=self.model.n_components - count)
+
+    def conjugate_model(self) -> Model:
+        """Under the user's `Prior`, or else the default one."""
+        options = replace(self.options, prior=self.options.prior or Prior(), reg_covar=None)
+        model = options.build(self.columns, n_alive=self.n_alive)
+        return model._replace(exchangeable=self.model.exchangeable)
+
+    def stage(self, n_runs: int, needs: Needs | None = None) -> Stage:
+        traits = self.algorithm.traits
+        cost = step_cost(traits, self.model, self.n_rows)
+        arithmetics = choose_arithmetics(
+            self.dtype, needs or traits.needs, n_runs, self.n_rows, cost
+        )
+        return Stage(
+            self.algorithm, self.model, self.columns, self.rows, n_runs, arithmetics, self.devices
+        )
+
+
+def too_little_weight(total_weight: float, purpose: str) -> str:
+    return (
+        f"sample_weight counts rows, and its total of {total_weight:.3g} is too small for "
+        f"{purpose} with this model. Rescale it to sum to the number of observations, as with "
+        "sample_weight / sample_weight.mean()."
+    )

@@ -1,0 +1,27 @@
+"""Work on all cores of the host."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(
+    work: Callable[[Item], Result], items: Iterable[Item], n_workers: int
+) -> list[Result]:
+    """XLA spreads a small loop body over cores poorly; a thread for each core scales well."""
+    items = list(items)
+    if min(n_workers, len(items)) <= 1:
+        return [work(item) for item in items]
+    workers = ThreadPoolExecutor(n_workers)
+    try:
+        return list(workers.map(work, items))
+    finally:
+        workers.shutdown(cancel_futures=True)
