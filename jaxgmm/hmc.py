@@ -23,6 +23,18 @@ def means_only(
     """``mu_k ~ Normal(prior_means[k], prior_variance * I)``, with all else known.
 
     By default the covariances are the identity and the weights are equal.
+
+    Parameters
+    ----------
+    prior_means : array of shape (K, D)
+    prior_variance : float
+    covariances : array of shape (K, D, D) or (D, D), optional
+    weights : array of shape (K,), optional
+
+    Returns
+    -------
+    function
+        For `prior`.
     """
     centres, weights, covariances = _read(prior_means, weights, covariances, "covariances")
     validation.require_positive(
@@ -45,6 +57,18 @@ def wishart_covariances(
 
     The Wishart is on the covariance itself, so this is not conjugate. By default `dof` is D, the
     scale is the identity and the weights are equal.
+
+    Parameters
+    ----------
+    prior_means : array of shape (K, D)
+    dof : float, optional
+    scale : array of shape (K, D, D) or (D, D), optional
+    weights : array of shape (K,), optional
+
+    Returns
+    -------
+    function
+        For `prior`.
     """
     centres, weights, scale = _read(prior_means, weights, scale, "scale")
     n_columns = centres.shape[1]

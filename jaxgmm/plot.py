@@ -35,6 +35,20 @@ def density(
 
     For a posterior in one column, also `n_curves` single draws and the pointwise band at `level`.
     Contours enclose 40, 70, 90 and 99% of the mass.
+
+    Parameters
+    ----------
+    model : Mixture, Fit or Posterior
+    x : rows, optional
+    ax : Axes, optional
+    level : float or None
+    n_curves : int
+    color, label : str
+        Of the curve, in one column.
+
+    Returns
+    -------
+    Axes
     """
     if model.n_features > 2:
         raise ValueError(
@@ -91,6 +105,17 @@ def clusters(
     """Two columns coloured by membership, with each component's 90% ellipse.
 
     For a posterior, the ellipses of `n_draws` single draws show the uncertainty.
+
+    Parameters
+    ----------
+    model : Mixture, Fit or Posterior
+    x : rows, optional
+    ax : Axes, optional
+    n_draws : int
+
+    Returns
+    -------
+    Axes
     """
     if model.n_features != 2:
         raise ValueError("clusters draws two columns; use plot.pairs, or model.marginal(columns).")
@@ -104,7 +129,18 @@ def clusters(
 
 
 def pairs(model: Distribution, x: Any = None, *, fig: Figure | None = None) -> Figure:
-    """Each column's density, and below them each pair's rows and ellipses."""
+    """Each column's density, and below them each pair's rows and ellipses.
+
+    Parameters
+    ----------
+    model : Mixture, Fit or Posterior
+    x : rows, optional
+    fig : Figure, optional
+
+    Returns
+    -------
+    Figure
+    """
     size = model.n_features
     if size > _MOST_PAIRS:
         raise ValueError(
@@ -138,6 +174,16 @@ def trace(
     """Traces of the first 16 chains, beside their marginal densities.
 
     `names` are rows of the summary; by default, the first twelve that vary.
+
+    Parameters
+    ----------
+    post : Posterior
+    names : str or list of str, optional
+    fig : Figure, optional
+
+    Returns
+    -------
+    Figure
     """
     if names is None:
         shown = list(islice((q for q in post.quantities() if np.ptp(q.draws) > 0), 12))
@@ -172,7 +218,18 @@ def trace(
 
 
 def coclustering(post: Posterior, *, ax: Axes | None = None, n_rows: int = 500) -> Axes:
-    """The chance that two rows share a component, for up to `n_rows` rows sorted by cluster."""
+    """The chance that two rows share a component, for up to `n_rows` rows sorted by cluster.
+
+    Parameters
+    ----------
+    post : Posterior
+    ax : Axes, optional
+    n_rows : int
+
+    Returns
+    -------
+    Axes
+    """
     ax, labels = ax or _new_axes(), post.partition()
     order = np.argsort(labels, kind="stable")[:: -(-len(labels) // n_rows)]
     matrix = post.coclustering(order)
@@ -187,7 +244,17 @@ def coclustering(post: Posterior, *, ax: Axes | None = None, n_rows: int = 500) 
 
 
 def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
-    """Scores against the number of components, with bars of two standard errors."""
+    """Scores against the number of components, with bars of two standard errors.
+
+    Parameters
+    ----------
+    result : Selection
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+    """
     ax = ax or _new_axes()
     for name in dict.fromkeys(c.covariance_type for c in result.candidates):
         own = [c[1:4] for c in result.candidates if c.covariance_type == name]

@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+from functools import lru_cache
 
+import pytest
 from jaxtyping import install_import_hook
 
 os.environ.setdefault("JAX_NUMPY_DTYPE_PROMOTION", "strict")
@@ -17,3 +19,11 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+
+@pytest.fixture
+def fresh_programs(monkeypatch):
+    """For planted bugs, which must neither meet compiled programs nor leave any."""
+    from jaxgmm.runtime import programs
+
+    monkeypatch.setattr(programs, "_slot", lru_cache(programs._slot.__wrapped__))

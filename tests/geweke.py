@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from scipy import special, stats
 
+from jaxgmm.model import student_t
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper, Rounding
 from jaxgmm.model.target import Modes, Target
@@ -53,7 +54,7 @@ def _draw_prior(rng, model):
 
 
 def _draw_family(rng, model):
-    tails = stats.gamma(2, scale=10)
+    tails = stats.gamma(2, scale=1 / student_t.PRIOR_RATE)
     values = {
         "degrees_of_freedom": tails.ppf(rng.uniform(tails.cdf(0.5), 1, (N_COPIES, N_COMPONENTS))),
         "noise_weight": rng.random(N_COPIES),
@@ -108,7 +109,10 @@ def _draw_prior_inside(rng, model, missing):
     return take(concatenate(kept), slice(N_COPIES))
 
 
-def _summaries(prior, parameters, hyper):
+def _summaries(prior, parameters, hyper, x):
+    """`x` holds complete rows. How well they fit shows faults that no parameter alone does."""
+    offsets = x[:, :, None] - parameters.means[:, None]
+    distances = np.square(_dense(parameters.whitener)[:, None] @ offsets[..., None]).sum((3, 4))
     whitener = _dense(parameters.whitener)[:, 0]
     precision = whitener.swapaxes(-1, -2) @ whitener
     offset = (whitener @ (parameters.means[:, 0] - prior.mean[0])[..., None])[..., 0]
@@ -128,6 +132,7 @@ def _summaries(prior, parameters, hyper):
         np.round(precision[:, 0, 1] / np.sqrt(precision[:, 0, 0] * precision[:, 1, 1]), 12),
         offset[:, 0] * np.sqrt(mean_precision),
         offset[:, 1] * np.sqrt(mean_precision),
+        distances.min(2).max(1),
         parameters.log_weights.max(1).round(10),
         *(values.reshape(N_COPIES, -1)[:, 0] for values in vars(parameters.family).values()),
     ]
@@ -184,13 +189,17 @@ def smallest_p_value(kernel, missing=None, jumps=False, n_rounds=15, floor=False
             observed &= ~missing[row, j]
             rows[:, block[observed], 1 + j, position[observed]] = x[:, row[observed], j]
         keys = rng.integers(2**32, size=(N_COPIES, 2), dtype=np.uint32)
-        n_sweeps = np.full(N_COPIES, 7 * (jumps and turn % 3 > 0), np.int32)  # 7: all moves are due
+        # At 7, all moves are due. Jumps stop the prior from learning, so it gets turns of its own.
+        n_sweeps = np.full(N_COPIES, 7 * (not jumps or turn % 3 > 0), np.int32)
         with jax.enable_x64(True):
             parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, n_sweeps))
         if jumps and model.exchangeable is None:  # jumps are between partitions, in a set labelling
             orders = rng.random((N_COPIES, N_COMPONENTS)).argsort(1)
             parameters, own = take((parameters, hyper.own), (np.arange(N_COPIES)[:, None], orders))
             hyper = hyper.with_own(own)
-    reached = _summaries(model.prior, parameters, hyper)
-    fresh = _summaries(model.prior, *_draw_prior_inside(rng, model, missing))
+    complete = ~missing.any(1)
+    reached = _summaries(model.prior, parameters, hyper, x[:, complete])
+    parameters, hyper = _draw_prior_inside(rng, model, missing)
+    x = _draw_rows_inside(rng, parameters, missing)
+    fresh = _summaries(model.prior, parameters, hyper, x[:, complete])
     return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

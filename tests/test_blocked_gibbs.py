@@ -17,7 +17,7 @@ from helpers import (
 
 import jaxgmm as gm
 from jaxgmm.kernels.blocked import BlockedSweep
-from jaxgmm.runs.samplers import METHODS
+from jaxgmm.runs.methods import METHODS
 
 RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
 

@@ -6,7 +6,6 @@ from helpers import blobs, z_scores
 
 import jaxgmm as gm
 from jaxgmm.kernels import collapsed_sweep
-from jaxgmm.runtime import programs
 
 pytestmark = pytest.mark.slow
 
@@ -24,14 +23,14 @@ def test_matches_enumeration(covariance_type):
     np.testing.assert_allclose(np.exp(post.log_density(exact.POINTS)), expected, rtol=0.01)
 
 
+@pytest.mark.usefixtures("fresh_programs")
 def test_enumeration_catches_a_row_left_in_its_scatter(monkeypatch):
     rescale = collapsed_sweep._rescale
     monkeypatch.setattr(
         collapsed_sweep,
         "_rescale",
-        lambda c, change, *rest: rescale(c, change * (change > 0), *rest),
+        lambda c, change, *rest: rescale(c, change.clip(0), *rest),
     )
-    monkeypatch.setattr(programs, "_slot", programs.lru_cache(programs._slot.__wrapped__))
     post = gm.sample(exact.X, 3, prior=exact.PRIOR, dtype="float32", **RUN)
     assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) > 10
 

@@ -19,7 +19,7 @@ from jaxgmm.kernels.em import EMStep
 from jaxgmm.model.options import Options
 from jaxgmm.numerics.arrays import repeat
 from jaxgmm.rows.arithmetic import SINGLE
-from jaxgmm.runs.samplers import METHODS, create_run
+from jaxgmm.runs.methods import METHODS, create_run
 from jaxgmm.runtime.loop import run_steps
 from jaxgmm.runtime.programs import Program
 from jaxgmm.runtime.run import Run

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import untidy
 from helpers import COVARIANCE_TYPES, blobs, load
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -257,3 +258,40 @@ def test_many_tables_and_leaving_out():
 def test_bad_options_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.slow
+def test_one_component_takes_the_largest_cluster_and_noise_the_rest():
+    rng = np.random.default_rng(0)
+    centres = rng.uniform(-200, 200, (6, 3))
+    x = rng.normal(np.repeat(centres, [60] * 5 + [200], axis=0))
+    for seed in range(4):
+        np.testing.assert_allclose(
+            gm.fit(x, 1, noise=True, seed=seed).means[0], centres[-1], atol=0.5
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"family": "t"}, {"noise": True}], ids=["t", "noise"])
+@pytest.mark.parametrize(
+    "name", ["zeros beside a bell", "two values", "a common flag", "one-hot columns"]
+)
+def test_untidy_tables_keep_their_clusters(name, options):
+    x, labels = (untidy.NARROW | untidy.WIDE)[name](np.random.default_rng(0))
+    for model in (gm.fit(x, 2, **options), gm.sample(x, 2, **options, **SHORT)):
+        assert adjusted_rand_score(labels, model.predict(x)) >= 0.9, model
+
+
+@pytest.mark.slow
+def test_noise_can_take_every_row():
+    x = np.random.default_rng(0).random((400, 3))
+    for model in (gm.fit(x, 2, noise=True), gm.sample(x, 2, noise=True, **SHORT)):
+        assert (model.predict(x) == -1).mean() > 0.9
+
+
+@pytest.mark.slow
+def test_noise_does_not_win_by_unrelated_flags():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([blobs([[0, 0], [6, 6]], size=200), rng.random((400, 8)) < 0.15])
+    for model in (gm.fit(x, 2, noise=True), gm.sample(x, 2, noise=True, **SHORT)):
+        assert adjusted_rand_score(np.arange(400) >= 200, model.predict(x)) > 0.9

@@ -18,6 +18,13 @@ MISSING = np.array([[0, 0], [1, 0], [0, 1], [0, 0], [0, 1]], bool)
 RUN = {"n_chains": 128, "n_warmup": 100, "n_draws": 400}
 
 
+@pytest.fixture
+def heavy_tails(monkeypatch):
+    """Under the real prior, five rows are all but Gaussian, and would hide most faults."""
+    monkeypatch.setattr(student_t, "PRIOR_RATE", 0.6)
+
+
+@pytest.mark.usefixtures("heavy_tails")
 def test_geweke_with_both():
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, family="t", noise=True)) > 1e-4
 
@@ -34,17 +41,20 @@ def test_geweke_with_both():
         ({"noise": True}, None),
     ],
 )
+@pytest.mark.usefixtures("heavy_tails")
 def test_geweke(options, missing):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, **options), missing) > 1e-4
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("heavy_tails")
 def test_geweke_catches_a_move_without_its_jacobian(monkeypatch):
     monkeypatch.setattr(student_t._EvenScale, "rate", lambda self, dof: 1 + 0 * dof)
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, family="t")) < 1e-8
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("heavy_tails")
 def test_geweke_catches_multipliers_that_ignore_their_rows(monkeypatch):
     gammas = Drawn.gammas
 

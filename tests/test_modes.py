@@ -58,14 +58,24 @@ def test_without_jumps_those_modes_are_not(monkeypatch):
     assert np.median(narrow_on_the_left.std(1)) == 0
 
 
-def test_jumps_between_numbers_of_clusters_match_enumeration():
+def worst_z_among_numbers_of_clusters():
     x, prior = (
         np.array([[-2.1], [-1.9], [0.2], [0.0], [1.9], [2.2]]),
         gm.Prior(0.2, [0], 0.05, 4, [[0.8]]),
     )
-    post = gm.sample(x, 4, prior=prior, n_chains=128)
+    post = gm.sample(x, 4, prior=prior, n_chains=512)
     assert len(set((post._trace.modes.parameters.log_weights > -6).sum(1))) > 1
-    assert exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]]) < 4.5
+    return exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]])
+
+
+def test_jumps_between_numbers_of_clusters_match_enumeration():
+    assert worst_z_among_numbers_of_clusters() < 4.5
+
+
+@pytest.mark.usefixtures("fresh_programs")
+def test_enumeration_catches_a_jump_that_ignores_its_proposal_density(monkeypatch):
+    monkeypatch.setattr(jumps, "logsumexp", lambda logs: 0.0)
+    assert worst_z_among_numbers_of_clusters() > 10
 
 
 @pytest.mark.parametrize("prior", [gm.Prior(None), UNEQUAL], ids=["learned concentration", "swaps"])
@@ -90,3 +100,16 @@ def test_pruning_keeps_clusters_that_only_the_whole_table_tells_apart():
     x = blobs([0, 1.4, 12], size=60_000)
     post = gm.sample(x, 5, prior=gm.Prior(0.01), n_chains=2, n_warmup=20, n_draws=20)
     assert ((post.weights > 0.01).sum(-1) == 3).all()
+
+
+class StaleSweep(BlockedSweep):
+    """Learns the prior from parameters that a jump or a swap has left behind."""
+
+    def relabel(self, *arguments):
+        *relabelled, _ = super().relabel(*arguments)
+        return *relabelled, False
+
+
+def test_geweke_catches_a_prior_learned_from_stale_parameters():
+    kernel = gm.BlockedGibbs(3, prior=UNEQUAL)
+    assert geweke.smallest_p_value(kernel, jumps=True, sweep=StaleSweep()) < 1e-8

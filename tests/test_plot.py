@@ -51,3 +51,15 @@ def test_selection():
     result = gm.select(FRAME, [1, 2])
     ax = drawn(gm.plot.selection(result, ax=Figure().subplots()))
     np.testing.assert_allclose(ax.lines[0].get_ydata(), list(result.scores.values()))
+
+
+def test_heavy_tails_and_noise():
+    noise = {"noise_weight": 0.2, "noise_bounds": [[-90, -90], [90, 90]]}
+    model = gm.Mixture([0.8], [[0, 0]], scales=np.eye(2), degrees_of_freedom=2, **noise)
+    x, labels = model.simulate_labelled(4000, seed=0)
+    ax = drawn(gm.plot.clusters(model, np.vstack([[0, 0], [80, 80], x]), ax=Figure().subplots()))
+    is_inside = np.hypot(*x[labels == 0].T) < np.hypot(*ax.lines[0].get_data())[0]
+    assert is_inside.mean() == pytest.approx(0.9, abs=0.02)
+    colours = ax.collections[0].get_facecolors()[:, :3]
+    assert np.ptp(colours[1]) < 0.05 < 0.4 < np.ptp(colours[0])
+    drawn(gm.plot.pairs(model, x[:50], fig=Figure()))

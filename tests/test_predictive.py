@@ -33,7 +33,7 @@ def random_students(covariance_type, n_columns, separation=1.0):
 
 def by_scipy(ensemble, predictive, row):
     seen, structure = ~np.isnan(row), ensemble.structure
-    weights, means, scales = ensemble.weights(), ensemble.means(), ensemble.covariances()
+    weights, means, scales = ensemble.weights(), ensemble.means(), ensemble.scales()
     dofs = np.broadcast_to(predictive.dof, weights.shape) - structure.width(len(row)) + 1
     logs = np.log(weights / len(weights))
     for i in np.ndindex(weights.shape) if seen.any() else ():

@@ -1,7 +1,8 @@
 """Evaluate something for every member of an ensemble and every row, in float64 and bounded memory.
 
-Compiled shapes depend on the rows only through whether they have gaps, come in long runs of one
-pattern of gaps, or are very few, so batches of any length reuse the same programs.
+Compiled shapes depend on the rows only through whether cells are missing, whether one pattern of
+those comes in long runs, and whether they are very few. So batches of any
+length reuse the same programs.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ _PIECE_ROWS = 2**13
 _PIECE_VALUES = 2**17
 _FEW_ROWS = 32
 RUN_ROWS = 512
-"""Rows with gaps are taken this many at a time, if runs of one pattern are as long."""
+"""Incomplete rows are taken this many at a time, if runs of one pattern are as long."""
 
 
 class Query(NamedTuple):

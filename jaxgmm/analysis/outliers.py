@@ -156,7 +156,7 @@ class _Reference:
     def _place(self, probes: _Probes, observed: Bool[NDArray, " D"]) -> Float[NDArray, "M D"]:
         _, means, roots, _ = self.sources
         used, starts = np.unique(probes.sources, return_index=True)
-        if roots.ndim == 2:
+        if not self.ensemble.structure.is_dense:
             offsets = probes.offsets * roots[:, observed][probes.sources]
         else:
             factors = roots[used][:, observed].swapaxes(1, 2)

@@ -47,7 +47,7 @@ def component_quantities(
         sds = np.broadcast_to(np.sqrt(variances), means[:, :, k].shape)
         for j, label in enumerate(labels):
             yield Quantity(f"{spread}[{k}, {label}]", scale[j] * sds[..., j], k, used)
-        if 1 < structure.width(len(labels)) <= _MOST_COLUMNS_CORRELATED:
+        if structure.is_dense and len(labels) <= _MOST_COLUMNS_CORRELATED:
             for i, j in combinations(range(len(labels)), 2):
                 correlation = (roots[:, :, i] * roots[:, :, j]).sum(-1) / sds[..., i] / sds[..., j]
                 yield Quantity(f"corr[{k}, {labels[i]}, {labels[j]}]", correlation, k, used)

@@ -19,7 +19,7 @@ from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
-from jaxgmm.runs.samplers import create_run
+from jaxgmm.runs.methods import create_run
 from jaxgmm.runs.sampling import Request, sample_alone
 from jaxgmm.runtime.driver import Schedule
 from jaxgmm.runtime.placement import read_devices

@@ -17,7 +17,7 @@ from jaxgmm.model.prior import Prior
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
-from jaxgmm.runs.samplers import create_run
+from jaxgmm.runs.methods import create_run
 from jaxgmm.runs.sampling import Request, require_room, sampling_work
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_together

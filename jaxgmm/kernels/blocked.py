@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 
 from jaxgmm.kernels.algorithm import Info, Traits
 from jaxgmm.kernels.gibbs import Sweep
@@ -16,6 +17,7 @@ from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.target import Target
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import select, take
+from jaxgmm.numerics.batching import any_in_batch
 from jaxgmm.rows.allocation import Drawn
 from jaxgmm.rows.arithmetic import Arithmetic, Needs
 from jaxgmm.rows.passes import census, pass_over_rows
@@ -65,10 +67,16 @@ class BlockedSweep(Sweep):
     def move_family(
         self, key: random.Key, state: GibbsState, target: Target, arithmetic: Arithmetic
     ) -> Parameters:
-        old, own_key = state.parameters, random.sibling_key(key, 2)
-        rows = census(target, arithmetic, old, own_key)
-        family = old.family.move(own_key, rows, target.model.components.fixed.family)
-        return old._replace(family=family)
+        old, own_key = state.parameters, random.sibling_key(key, random.Sibling.FAMILY_MOVE)
+        if not (interval := old.family.move_interval):
+            return old
+        rows, fixed = census(target, arithmetic, old, own_key), target.model.components.fixed.family
+        is_due = any_in_batch((state.n_sweeps + 1) % interval == 0)
+        return old._replace(
+            family=lax.cond(
+                is_due, lambda: old.family.move(own_key, rows, fixed), lambda: old.family
+            )
+        )
 
     def relabel(
         self,

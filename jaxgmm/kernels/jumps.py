@@ -48,7 +48,7 @@ def maybe_jump(
         return current, hyper
 
     def jump() -> tuple[Labelling, Hyper]:
-        own_key = random.sibling_key(key)
+        own_key = random.sibling_key(key, random.Sibling.JUMP)
         uniforms = stored(random.uniform(own_key, (2 + 2 * len(hyper.concentration),)))
         uniforms = uniforms.astype(hyper.dof.dtype)
         mode = (uniforms[0] * len(modes.log_normalisers)).astype(jnp.int32)

@@ -66,9 +66,8 @@ def seed_parameters(
     n_groups = structure.n_groups(n_components)
     whitener = structure.from_diagonal(jnp.tile(diagonal, (n_groups, 1)))
     log_weights = jnp.where(is_alive, -jnp.log(jnp.asarray(n_alive, x.dtype)), DEAD)
-    return model.held(
-        Parameters(log_weights.astype(x.dtype), means, whitener, model.components.family)
-    )
+    family = model.components.family.for_seed((style == 1) | (style == 2))
+    return model.held(Parameters(log_weights.astype(x.dtype), means, whitener, family))
 
 
 def _some_rows(

@@ -54,7 +54,7 @@ class Variational(MomentumEM):
         )
         assert state.hyper is not None
         counts, log_volume = statistics.counts, target.data.log_volume
-        used = counts > _NEGLIGIBLE_COUNT
+        used = counts >= jnp.minimum(counts.max(), _NEGLIGIBLE_COUNT)  # noise can take every row
         # A start's parameters do not lean on the prior, so the first step goes the whole way.
         learned = hyper_modes.climb(
             structure, prior, state.hyper, old, used, counts, state.n_iter > 0

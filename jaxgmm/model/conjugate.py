@@ -155,7 +155,11 @@ def log_marginal(
     counts, n_columns = statistics.counts, components.size.n_columns
     posterior = update(components, hyper, statistics)
     _, variance = prior_on_means(components, hyper)
-    total = -n_columns / 2 * jnp.log(1 + statistics.masses * variance).sum()
+    total = (
+        -n_columns
+        / 2
+        * (jnp.log(1 + statistics.masses * variance) + counts * math.log(2 * math.pi)).sum()
+    )
     if fixed.whitener is None:
         roots = structure.diagonal(structure.whitener(posterior.scale))
         total += (posterior.dof[:, None] * jnp.log(roots)).sum()

@@ -27,6 +27,8 @@ class Gaussians(NamedTuple):
     peaks: Float[Array, " K"]
     """The same at each mean."""
     observed: Bool[Array, " D"]
+    widest: Array = 0.0
+    """In the search, the widest interval that a much-repeated value of each column stands for."""
 
     @property
     def distances(self) -> Float[Array, "K B"]:
@@ -85,8 +87,11 @@ class Family:
 
     is_conjugate: ClassVar[bool] = True
     """Whether parameters can be integrated out, as collapsed Gibbs and mode jumps need."""
+    has_gaussian_components: ClassVar[bool] = True
     n_backgrounds: ClassVar[int] = 0
     """Sources of rows that have no mean or scale. They follow the K components."""
+    move_interval: ClassVar[int] = 0
+    """Sweeps for each call of `move`; 0 if it has none."""
     component_fields: ClassVar[tuple[str, ...]] = ()
     """Those that have a value for each component."""
     estimated_fields: ClassVar[tuple[str, ...]] = ()
@@ -102,6 +107,10 @@ class Family:
     def read(cls, values: Mapping[str, Any], n_components: int, units: Units) -> dict[str, NDArray]:
         """Check those of the user's values that are its own, and standardise them."""
         return {}
+
+    def for_seed(self, is_alternative: Bool[Array, ""]) -> Self:
+        """With its first values, or with others that half of the search's seeds try."""
+        return self
 
     def n_parameters(self, n_components: int, fixed: Container[str]) -> int:
         return 0

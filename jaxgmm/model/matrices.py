@@ -5,6 +5,7 @@ held as its whitener: the lower-triangular W with W Sigma W' = I.
 """
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,8 @@ from jaxgmm.shapes import Array, Float, NDArray
 
 
 class Matrices(ABC):
+    is_dense: ClassVar[bool]
+
     @abstractmethod
     def width(self, n_columns: int) -> int:
         """Side of one inverse-Wishart block."""
@@ -78,6 +81,8 @@ class Matrices(ABC):
 
 
 class DenseMatrices(Matrices):
+    is_dense = True
+
     def width(self, n_columns: int) -> int:
         return n_columns
 
@@ -152,6 +157,8 @@ class DenseMatrices(Matrices):
 
 
 class DiagonalMatrices(Matrices):
+    is_dense = False
+
     def width(self, n_columns: int) -> int:
         return 1
 

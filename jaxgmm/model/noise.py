@@ -25,6 +25,7 @@ from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 _FIRST_WEIGHT = 0.1
 _LEAST_WEIGHT = 1e-12
+_COARSE_STEPS = 20.5
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +45,10 @@ class Noisy(Family):
     @classmethod
     def first_values(cls, n_components: int, columns: Columns) -> dict[str, Array]:
         xp = namespace(columns)
-        margin = xp.where(columns.extent > 0, 0, columns.resolution / 2)
+        # The box holds a coarse column's whole intervals, or would win each flag by a factor of 2.
+        margin = xp.where(
+            columns.extent > _COARSE_STEPS * columns.intervals, 0, columns.intervals / 2
+        )
         bounds = xp.stack([columns.least - margin, columns.least + columns.extent + margin])
         own = {"noise_weight": np.float64(_FIRST_WEIGHT), "noise_bounds": bounds}
         return super().first_values(n_components, columns) | own
@@ -64,6 +68,11 @@ class Noisy(Family):
                 )
             read["noise_bounds"] = units.standardise(bounds)
         return read
+
+    def for_seed(self, is_alternative: Bool[Array, ""]) -> Self:
+        """In many columns, noise would take every row from components that are still rough."""
+        weight = jnp.where(is_alternative, 1e-30, self.noise_weight)
+        return replace(super().for_seed(is_alternative), noise_weight=weight)
 
     def n_parameters(self, n_components: int, fixed: Container[str]) -> int:
         """The volume counts too, as in mclust."""
@@ -100,7 +109,7 @@ class Noisy(Family):
 
     def draw(self, key: random.Key, sums: dict[str, Array], counts: Float[Array, " K"]) -> Self:
         shapes = 1 + jnp.stack([sums["noise_count"], counts.sum()])
-        logs, _, _ = random.variates(random.derive(key, random.Stream.FAMILY), shapes, 0)
+        logs, _, _ = random.variates(random.sibling_key(key, random.Sibling.NOISE), shapes, 0)
         weight = _within_limits(jax.nn.sigmoid(logs[0] - logs[1]))
         return replace(super().draw(key, sums, counts), noise_weight=weight)
 
@@ -151,7 +160,7 @@ class Noisy(Family):
 
     def _log_levels(self, gaussians: Gaussians) -> tuple[Array, Array]:
         """The components' total weight, and the background's weighted density."""
-        sides = self.noise_bounds[1] - self.noise_bounds[0]
+        sides = self.noise_bounds[1] - self.noise_bounds[0] + gaussians.widest
         log_volume = jnp.where(gaussians.observed, log(sides), 0).sum()
         return jnp.log1p(-self.noise_weight), log(self.noise_weight) - log_volume
 

@@ -69,7 +69,19 @@ class Prior:
     def normal_gamma(
         cls, m: Any, kappa: float, a: float, b: Any, concentration: Any = 1
     ) -> "Prior":
-        """``precision ~ Gamma(a, rate=b)`` and ``mean ~ Normal(m, 1 / (kappa * precision))``."""
+        """``precision ~ Gamma(a, rate=b)`` and ``mean ~ Normal(m, 1 / (kappa * precision))``.
+
+        Parameters
+        ----------
+        m, b : float, or array with one for each column
+        kappa, a : float
+        concentration
+            As for `Prior`.
+
+        Returns
+        -------
+        Prior
+        """
         rate = b if hasattr(b, "iloc") else as_floats(b, "b")
         return cls(concentration, m, kappa, 2 * as_floats(a, "a"), 2 * rate)
 

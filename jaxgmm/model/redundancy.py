@@ -69,11 +69,11 @@ def find_redundant(
     """Only what this structure of covariances can hold: no constants if spherical, and no linear
     relations if diagonal. Such columns leave those covariances regular."""
     n_columns = len(columns.variance)
-    if structure.multiplicity(n_columns) > 1:
+    if structure.shares_scale and n_columns > 1:
         return None
     is_constant = columns.variance == 0
     found = {j: np.eye(1, 1 + n_columns, 1 + j)[0] for j in np.flatnonzero(is_constant).tolist()}
-    if structure.width(n_columns) > 1:
+    if structure.is_dense and n_columns > 1:
         found |= _linear_relations(columns, overview)
     if is_constant.all():
         del found[0]

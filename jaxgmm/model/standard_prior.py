@@ -102,7 +102,7 @@ def complete_prior(
         typical = columns.variance / n_components ** (2 / n_columns) + rounding.variance
         typical = structure.average_columns(typical)
         scale, scale_rate = structure.from_diagonal(dof * typical), HYPER_SHAPE / typical
-        if structure.n_groups(2) > 1:
+        if not structure.is_tied:
             factors = np.ones(n_components)
     else:
         given = units.scale**2 if prior.scale is None else prior.scale  # unread if they are fixed

@@ -21,15 +21,14 @@ class Structure(Matrices):
     """To pool is to add up over the components or the columns that share a variance."""
 
     name: ClassVar[str]
-
-    @property
-    def shares_scale(self) -> bool:
-        """Whether columns share a variance, and so must share a unit."""
-        return self.multiplicity(2) > 1
+    is_tied: ClassVar[bool] = False
+    """Whether components share one covariance."""
+    shares_scale: ClassVar[bool] = False
+    """Whether columns share a variance, and so must share a unit."""
 
     def n_groups(self, n_components: int) -> int:
         """How many covariances there are."""
-        return len(self.pool_components(np.ones(n_components)))
+        return 1 if self.is_tied else n_components
 
     def n_parameters(self, n_components: int, n_columns: int) -> int:
         each = self.n_variances(n_columns) * (self.width(n_columns) + 1) // 2
@@ -88,6 +87,7 @@ class Full(Structure, DenseMatrices):
 @jax.tree_util.register_static
 class Tied(Full):
     name = "tied"
+    is_tied = True
 
     def pool_components(self, values: Array) -> Array:
         return values.sum(0, keepdims=True)
@@ -107,6 +107,7 @@ class Diagonal(Structure, DiagonalMatrices):
 @jax.tree_util.register_static
 class Spherical(Diagonal):
     name = "spherical"
+    shares_scale = True
 
     def pool_columns(self, values: Array) -> Array:
         return values.sum(-1, keepdims=True)

@@ -20,7 +20,7 @@ from jaxgmm.data.validation import as_floats
 from jaxgmm.model.family import Census, Family, Gammas, Gaussians, OwnRows, Visit
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import namespace, stored
-from jaxgmm.numerics.special import digamma, log, log_gamma
+from jaxgmm.numerics.special import digamma, log, log_gamma, plain_log
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 LEAST_DOF, MOST_DOF = 0.5, 1000.0
@@ -37,7 +37,8 @@ _N_POINTS = 8
 class StudentT(Family):
     degrees_of_freedom: Array
 
-    is_conjugate = False
+    is_conjugate = has_gaussian_components = False
+    move_interval = 4  # which leaves them mixing about as well as the scales
     component_fields: ClassVar[tuple[str, ...]] = ("degrees_of_freedom",)
     estimated_fields: ClassVar[tuple[str, ...]] = ("degrees_of_freedom",)
 
@@ -65,7 +66,9 @@ class StudentT(Family):
         peaks, inverse, power = _for_rows(
             gaussians, gaussians.peaks + _log_peak_ratio(dof, size), 1 / dof, (dof + size) / 2
         )
-        return stored(peaks - power * log(1 + gaussians.distances * inverse))
+        logs = peaks - power * plain_log(1 + gaussians.distances * inverse)
+        # The choice also keeps XLA from handing all this to a library that is slow at it.
+        return jnp.where(gaussians.logs > -jnp.inf, logs, -jnp.inf)
 
     def visit(self, gaussians: Gaussians, shares: Float[Array, "K B"], gammas: Gammas) -> Visit:
         dof, size, distances = self.degrees_of_freedom, gaussians.n_observed, gaussians.distances
@@ -73,7 +76,7 @@ class StudentT(Family):
         parts = distances / (narrow + distances)
         counts, logs, first, second = (
             (shares * values).sum(1).astype(dof.dtype)
-            for values in (1, log(1 + distances * inverse), parts, parts**2)
+            for values in (1, plain_log(1 + distances * inverse), parts, parts**2)
         )
         slope, bend = jax.jvp(lambda dof: _peak_slope(dof, size), (dof,), (jnp.ones_like(dof),))
         sums = {
@@ -135,7 +138,9 @@ class StudentT(Family):
 
         def log_likelihoods(rows: OwnRows) -> Float[Array, "K M"]:
             size = rows.gaussians.n_observed
-            logs = rows.total(lambda inverse, distance: log(1 + distance * inverse), 1 / points)
+            logs = rows.total(
+                lambda inverse, distance: plain_log(1 + distance * inverse), 1 / points
+            )
             return rows.counts[:, None] * _log_peak_ratio(points, size) - (points + size) / 2 * logs
 
         logs = census.total(log_likelihoods) + _log_prior(points) + log(scale.rate(points))

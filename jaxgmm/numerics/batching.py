@@ -9,28 +9,28 @@ from jaxgmm.shapes import Array, Bool, PyTree
 
 
 def batchwise(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Mark a function whose arrays all end in an axis of independent lanes.
+    """Mark a function whose arrays all end in an axis of independent entries.
 
     Under `vmap` the batch joins that axis, so short per-chain loops still vectorise, and a
-    `while_loop` keeps one predicate. The first array has every lane; others may have just one,
-    which all lanes share.
+    `while_loop` keeps one predicate. The first array has every entry; others may have just one,
+    which all entries share.
     """
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap
     def rule(size: int, batched: list[PyTree], *arguments: PyTree) -> tuple[PyTree, PyTree]:
         leaves, tree = jax.tree.flatten(arguments)
-        n_lanes = leaves[0].shape[-1]
+        n_entries = leaves[0].shape[-1]
 
         def merge(position: int, leaf: Array, is_batched: bool) -> Array:
             if position and not is_batched and leaf.shape[-1] == 1:
                 return leaf
             inner = leaf.shape[is_batched:-1]
-            full = jnp.broadcast_to(leaf, (size, *inner, n_lanes))
-            return jnp.moveaxis(full, 0, -2).reshape(*inner, size * n_lanes)
+            full = jnp.broadcast_to(leaf, (size, *inner, n_entries))
+            return jnp.moveaxis(full, 0, -2).reshape(*inner, size * n_entries)
 
         def split(leaf: Array) -> Array:
-            return jnp.moveaxis(leaf.reshape(*leaf.shape[:-1], size, n_lanes), -2, 0)
+            return jnp.moveaxis(leaf.reshape(*leaf.shape[:-1], size, n_entries), -2, 0)
 
         merged = map(merge, range(len(leaves)), leaves, jax.tree.leaves(batched))
         results = jax.tree.map(split, wrapped(*jax.tree.unflatten(tree, merged)))

@@ -7,8 +7,8 @@ by (key, stream, index), so it does not depend on how rows or chains are split i
 
 import enum
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,13 @@ from jax import lax
 
 from jaxgmm.numerics.arrays import select, stored, take
 from jaxgmm.numerics.batching import batchwise
-from jaxgmm.numerics.special import log
+from jaxgmm.numerics.special import log, plain_log
 from jaxgmm.shapes import Array, Float, Int
 
 Key = Int[Array, "2"]
 
+_ALWAYS_PASSES, _FAILED = 1e30, 100.0
+"""A shape for a plain normal, and a result that no attempt can have."""
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _GROUP = 8
 
@@ -40,9 +42,17 @@ class Stream(enum.IntEnum):
     CONCENTRATION = 11
     DOF = 12
     FAMILY = 13
-    MULTIPLIERS = 14
     GAMMA = 16  # and upwards, one for each round of rejection
     CELLS = 2**16  # and upwards, one for each column
+
+
+class Sibling(enum.IntEnum):
+    """Parts of a step that need several streams, and so a key of their own."""
+
+    JUMP = 1
+    FAMILY_MOVE = 2
+    MULTIPLIERS = 3
+    NOISE = 4
 
 
 def threefry(key: Sequence[Array] | Array, left: Array, right: Array) -> tuple[Array, Array]:
@@ -77,7 +87,7 @@ def offset_key(key: Key, index: Array) -> Key:
     return key + np.array([0, 1], np.uint32) * jnp.asarray(index).astype(jnp.uint32)
 
 
-def sibling_key(key: Key, number: int = 1) -> Key:
+def sibling_key(key: Key, number: Sibling) -> Key:
     """One more key for the same step, which `offset_key` never reaches."""
     return key + np.array([number, 0], np.uint32)
 
@@ -100,12 +110,12 @@ def _open_unit(bits: Array, width: int = 32) -> Array:
 
 
 def _gaussian(radial: Array, angular: Array) -> Array:
-    """Box and Muller's transform. The sine is a series because XLA's does not vectorise."""
+    """Box and Muller's transform. The series for the sine makes it 11 times as quick on a CPU."""
     angle = math.pi * (angular - 0.5)
     series = 1.0
     for power in (11, 9, 7, 5, 3):
         series = 1 - angle * angle * (1 / (power * (power - 1))) * series
-    return jnp.sqrt(-2 * jnp.log(radial)) * angle * series
+    return jnp.sqrt(-2 * plain_log(radial)) * angle * series
 
 
 def uniform_at(key: Key, stream: Array, index: Int[Array, "..."]) -> Float[Array, "..."]:
@@ -131,14 +141,11 @@ def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, A
     size = len(shapes)
     boosted = shapes < 1
     centres = jnp.where(boosted, shapes + 1, shapes) - 1 / 3
-    # These lanes always pass, and fill the last of `_retry`'s groups.
-    others = np.full(count + -(size + count) % _GROUP, 1e30, np.float32)
-    lanes = stored(jnp.concatenate([centres.astype(jnp.float32), others]))
-    inputs = *jnp.broadcast_arrays(*key, lax.iota(jnp.uint32, len(lanes))), lanes
-    normals, uniforms = take(
-        _retry(*_attempt(Stream.GAMMA, *inputs), *inputs), np.s_[: size + count]
-    )
-    roots = 1 + (normals[:size] * lax.rsqrt(9 * lanes[:size])).astype(shapes.dtype)
+    others = np.full(count, _ALWAYS_PASSES, np.float32)
+    narrow = jnp.concatenate([centres.astype(jnp.float32), others])
+    index = lax.iota(jnp.uint32, len(narrow))
+    normals, uniforms = _passing(_normal_and_uniform, key, index, narrow)
+    roots = 1 + (normals[:size] * lax.rsqrt(9 * narrow[:size])).astype(shapes.dtype)
     boost = jnp.where(boosted, jnp.log(uniforms[:size]).astype(shapes.dtype) / shapes, 0)
     return stored(log(centres * roots**3) + boost), normals[size:], uniforms[size:]
 
@@ -147,48 +154,66 @@ def gamma_at(
     key: Key, index: Int[Array, "*shape"], shapes: Float[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
     """One Gamma(shape, 1) draw for each index. Shapes must exceed a half."""
-    centres, spare = (shapes - 1 / 3).astype(jnp.float32), (0, -shapes.size % _GROUP)
-    padded = stored(jnp.pad(centres.ravel(), spare, constant_values=1e30))
-    inputs = *jnp.broadcast_arrays(*key, jnp.pad(index.ravel(), spare)), padded
-    normals, _ = _retry(*_attempt(Stream.GAMMA, *inputs), *inputs)
-    roots = 1 + normals[: shapes.size].reshape(shapes.shape) * lax.rsqrt(9 * centres)
+    centres = (shapes - 1 / 3).astype(jnp.float32)
+    (normals,) = _passing(_normal_alone, key, index.ravel(), centres.ravel())
+    roots = 1 + normals.reshape(shapes.shape) * lax.rsqrt(9 * centres)
     return (centres * roots**3).astype(shapes.dtype)
 
 
-@batchwise
-def _retry(normals: Array, ratios: Array, *lanes: Array) -> tuple[Array, Array]:
-    """Repeat `_attempt` on the lanes that failed. As few do, a round takes one from each group."""
-    size = len(normals)
+def _passing(attempt: Callable, key: Key, index: Array, centres: Array) -> tuple[Array, ...]:
+    """The results of each entry's first attempt that passes."""
+    spare = 0, -len(index) % _GROUP
+    padded = stored(jnp.pad(centres, spare, constant_values=_ALWAYS_PASSES))
+    inputs = *jnp.broadcast_arrays(*key, jnp.pad(index, spare)), padded
+    results = batchwise(partial(_retry, attempt))(attempt(Stream.GAMMA, *inputs), *inputs)
+    return take(results, slice(len(index)))
+
+
+def _retry(attempt: Callable, results: tuple[Array, ...], *inputs: Array) -> tuple[Array, ...]:
+    """Repeat the attempts that failed. As few do, a round takes one from each group."""
+    size = len(results[0])
     places = lax.iota(jnp.int32, size).reshape(_GROUP, -1)
 
-    def first_failed(ratios: Array) -> Int[Array, " groups"]:
-        return reduce(jnp.minimum, jnp.where(ratios >= 1, places, size))
+    def first_failed(results: tuple[Array, ...]) -> Int[Array, " groups"]:
+        return reduce(jnp.minimum, jnp.where(results[-1] == _FAILED, places, size))
 
     def retry(carry: tuple) -> tuple:
         place, stream, results = carry
-        retried = _attempt(stream + 1, *(a.at[place].get(mode="clip") for a in lanes))
+        retried = attempt(stream + 1, *(a.at[place].get(mode="clip") for a in inputs))
         results = select(places == place[None], take(retried, None), results)
-        following = first_failed(results[1])
+        following = first_failed(results)
         return following, jnp.where(following == place, stream + 1, first_stream), results
 
     first_stream = jnp.full(size // _GROUP, Stream.GAMMA, jnp.uint32)
-    results = normals.reshape(places.shape), ratios.reshape(places.shape)
-    start = first_failed(results[1]), first_stream, results
-    normals, ratios = lax.while_loop(lambda carry: carry[0].min() < size, retry, start)[2]
-    return normals.ravel(), ratios.ravel()
+    results = tuple(a.reshape(places.shape) for a in results)
+    start = first_failed(results), first_stream, results
+    results = lax.while_loop(lambda carry: carry[0].min() < size, retry, start)[2]
+    return tuple(a.ravel() for a in results)
 
 
-def _attempt(
-    stream: Array, first: Array, second: Array, index: Array, centres: Array
-) -> tuple[Array, Array]:
-    """A normal, and a ratio that is below 1 if it passes. Given that, the ratio is uniform."""
+def _normal_and_uniform(stream: Array, *inputs: Array) -> tuple[Array, Array]:
+    z, uniform = _candidate(stream, *inputs[:3])
+    ratio = uniform / _chance(z := stored(z), inputs[3])
+    return z, stored(jnp.where(ratio < 1, ratio, _FAILED))  # if it passes, the ratio is uniform
+
+
+def _normal_alone(stream: Array, *inputs: Array) -> tuple[Array]:
+    """With one result, the cipher runs once and not twice."""
+    z, uniform = _candidate(stream, *inputs[:3])
+    return (stored(jnp.where(uniform < _chance(z, inputs[3]), z, _FAILED)),)
+
+
+def _candidate(stream: Array, first: Array, second: Array, index: Array) -> tuple[Array, Array]:
     high, low = _bits((first, second), stream, index)
-    z = stored(_gaussian(_open_unit(high), _open_unit(low >> 11, 21)))
+    z = _gaussian(_open_unit(high), _open_unit(low >> 11, 21))
+    return z, _open_unit((high & 511) << 11 | low & 2047, 20)
+
+
+def _chance(z: Array, centres: Array) -> Array:
     t = z * lax.rsqrt(9 * centres)
     # log(1 + t) less its first three terms, which cancel in float32 when t is small.
     series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t * (1 / 8)))))
-    direct = jnp.log(1 + t) - t * (1 - t * (1 / 2 - t * (1 / 3)))
+    direct = plain_log(1 + t) - t * (1 - t * (1 / 2 - t * (1 / 3)))
     chance = jnp.exp(3 * centres * jnp.where(abs(t) < 0.1, series, direct))
-    ratio = _open_unit((high & 511) << 11 | low & 2047, 20) / chance
-    # A NaN shape must end the loop, and will show in the result.
-    return z, stored(jnp.where(jnp.isnan(centres), 0.5, jnp.where(t > -1, ratio, 2)))
+    # A NaN or infinite shape must end the loop, and will show in the result.
+    return jnp.where(jnp.isfinite(centres), jnp.where(t > -1, chance, 0), 1)

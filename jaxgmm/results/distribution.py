@@ -122,16 +122,46 @@ class Distribution:
         return self.family_values.get("noise_bounds")
 
     def log_density(self, x: Any) -> Float[NDArray, " N"]:
-        """Log density of each row's observed values; for a posterior, the predictive one."""
+        """Log density of each row's observed values; for a posterior, the predictive one.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D)
+            NaN marks a missing value. A DataFrame is matched by name.
+
+        Returns
+        -------
+        array of shape (N,)
+        """
         return prediction.log_density(self._ensemble, self.read_rows(x), self._predictive)
 
     def predict_proba(self, x: Any) -> Float[NDArray, "N sources"]:
-        """Probability that each row belongs to each component, and lastly to any noise."""
+        """Probability that each row belongs to each component, and lastly to any noise.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D)
+            NaN marks a missing value. A DataFrame is matched by name.
+
+        Returns
+        -------
+        array of shape (N, K), or (N, K + 1) with noise
+        """
         rows = self.read_rows(x)
         return prediction.memberships(self._aligned, rows)
 
     def predict(self, x: Any) -> Int[NDArray, " N"]:
-        """The most probable component of each row, or -1 for noise."""
+        """The most probable component of each row, or -1 for noise.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D)
+            NaN marks a missing value. A DataFrame is matched by name.
+
+        Returns
+        -------
+        array of shape (N,)
+        """
         labels = self.predict_proba(x).argmax(1)
         return np.where(labels < self.n_components, labels, -1)
 
@@ -139,17 +169,47 @@ class Distribution:
         """Minus log10 of the chance that a new row has a lower density than this one.
 
         About one row in 10**s scores above s, whichever columns are missing.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D)
+            NaN marks a missing value. A DataFrame is matched by name.
+
+        Returns
+        -------
+        array of shape (N,)
         """
         return outliers.scores(self._ensemble, self.read_rows(x), self._predictive)
 
     def simulate(self, n: int, *, seed: Any = None) -> Float[NDArray, "n D"]:
-        """Draw `n` independent rows. Without a seed, each call gives new ones."""
+        """Draw `n` independent rows. Without a seed, each call gives new ones.
+
+        Parameters
+        ----------
+        n : int
+        seed : int, JAX key or None
+
+        Returns
+        -------
+        array of shape (n, D)
+        """
         return self._simulate(self._ensemble, n, seed)[0]
 
     def simulate_labelled(
         self, n: int, *, seed: Any = None
     ) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
-        """`n` independent rows, and the component that each came from, or -1 for noise."""
+        """`n` independent rows, and the component that each came from, or -1 for noise.
+
+        Parameters
+        ----------
+        n : int
+        seed : int, JAX key or None
+
+        Returns
+        -------
+        rows : array of shape (n, D)
+        labels : array of shape (n,)
+        """
         return self._simulate(self._aligned, n, seed)
 
     def impute(self, x: Any, *, n_draws: int | None = None, seed: Any = None) -> Any:
@@ -157,6 +217,17 @@ class Distribution:
 
         With `n_draws`, return that many tables filled by random draws, for multiple imputation:
         an array `[draw, row, column]`, or a list of frames if `x` is a DataFrame.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D)
+            NaN marks a missing value. A DataFrame is matched by name.
+        n_draws : int, optional
+        seed : int, JAX key or None
+
+        Returns
+        -------
+        `x` with its cells filled, in its own form; or `n_draws` of them
         """
         rows = self.read_rows(x)
         if n_draws is None:
@@ -170,14 +241,33 @@ class Distribution:
         return np.stack(tables) if isinstance(tables[0], np.ndarray) else tables
 
     def marginal(self, columns: int | str | Sequence[int | str]) -> Any:
-        """The model of some columns alone, given by position or name."""
+        """The model of some columns alone, given by position or name.
+
+        Parameters
+        ----------
+        columns : int, str, or a sequence of them
+
+        Returns
+        -------
+        Mixture, or for a posterior Mixtures
+        """
         chosen = self._positions([columns] if np.ndim(columns) == 0 else list(columns))  # type: ignore[arg-type]
         if not chosen:
             raise ValueError("marginal needs at least one column.")
         return self._derive(subspaces.marginal(self._aligned, chosen), chosen)
 
     def conditional(self, given: Mapping[int | str, float]) -> Any:
-        """The model of the other columns, given ``{column: value}``."""
+        """The model of the other columns, given ``{column: value}``.
+
+        Parameters
+        ----------
+        given : dict
+            Keys are positions or names.
+
+        Returns
+        -------
+        Mixture, or for a posterior Mixtures
+        """
         if not hasattr(given, "keys"):
             raise TypeError("conditional takes a dict such as {column: value}.")
         known = self._positions(list(given.keys()))
@@ -188,7 +278,12 @@ class Distribution:
         return self._derive(subspaces.conditional(self._aligned, known, values), rest)
 
     def save(self, path: str | PathLike) -> None:
-        """Write one `.npz` file, which `jaxgmm.load` reads. A failed write leaves the old file."""
+        """Write one `.npz` file, which `jaxgmm.load` reads. A failed write leaves the old file.
+
+        Parameters
+        ----------
+        path : str or path
+        """
         settings, arrays = self._contents()
         names = {"columns": self.columns or self._stand_ins, "named": self.columns is not None}
         archive.write(path, {"kind": self.kind, **names, **settings}, arrays)

@@ -17,7 +17,7 @@ from jaxgmm.results.migrations import migrate
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.posterior import Posterior
-from jaxgmm.runs.samplers import restore_sweep
+from jaxgmm.runs.methods import restore_sweep
 from jaxgmm.runtime.run import Run
 
 

@@ -31,7 +31,18 @@ class Mixtures(Distribution):
     def density_band(
         self, x: Any, *, level: float = 0.95
     ) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
-        """Lower and upper ends of the equal-tailed credible interval of the density at each row."""
+        """Lower and upper ends of the equal-tailed credible interval of the density at each row.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D)
+            NaN marks a missing value. A DataFrame is matched by name.
+        level : float
+
+        Returns
+        -------
+        lower, upper : arrays of shape (N,)
+        """
         level, rows = as_number(level, "level", 0, 1), self.read_rows(x)
         band = np.empty((2, len(rows)))
         for part in prediction.row_pieces(self._ensemble, len(rows)):
@@ -42,13 +53,31 @@ class Mixtures(Distribution):
         return band[0], band[1]
 
     def thinned(self, n_draws: int) -> "Mixtures":
-        """At most `n_draws` evenly spread draws, as one chain: for quicker predictions."""
+        """At most `n_draws` evenly spread draws, as one chain: for quicker predictions.
+
+        Parameters
+        ----------
+        n_draws : int
+
+        Returns
+        -------
+        Mixtures
+        """
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
         chain = replace(picked, parameters=take(picked.parameters, None))
         return Mixtures(chain, self.column_labels)
 
     def as_mixtures(self, n_draws: int) -> list[Mixture]:
-        """At most `n_draws` evenly spread draws, each as a `Mixture`."""
+        """At most `n_draws` evenly spread draws, each as a `Mixture`.
+
+        Parameters
+        ----------
+        n_draws : int
+
+        Returns
+        -------
+        list of Mixture
+        """
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
         return [mixture_of(picked.pick(i), self.column_labels) for i in range(picked.size)]
 

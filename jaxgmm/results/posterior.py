@@ -29,7 +29,7 @@ from jaxgmm.results.summary import (
     describe_prior,
     describe_reading,
 )
-from jaxgmm.runs.samplers import prior_function
+from jaxgmm.runs.methods import prior_function
 from jaxgmm.runs.sampling import Trace, resume_sampling
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.threads import cpu_count, in_threads
@@ -88,24 +88,44 @@ class Posterior(Mixtures):
         return self._transition.acceptance.mean(1)
 
     def diagnose(self) -> Diagnosis:
-        """R-hat, effective sample sizes and trapped chains, with a verdict in plain words."""
+        """R-hat, effective sample sizes and trapped chains, with a verdict in plain words.
+
+        Returns
+        -------
+        Diagnosis
+        """
         return self.summary().diagnosis
 
     def summary(self) -> Summary:
-        """A table of the occupied components, with intervals, the prior and the verdict."""
+        """A table of the occupied components, with intervals, the prior and the verdict.
+
+        Returns
+        -------
+        Summary
+        """
         return self._summary
 
     def quantities(self) -> Any:
-        """Iterate over the summary's quantities; each has a `name` and `draws` by chain."""
+        """Iterate over the summary's quantities; each has a `name` and `draws` by chain.
+
+        Returns
+        -------
+        iterator of Quantity
+        """
         shown = np.flatnonzero(self.occupied.mean((0, 1)) >= 0.5).tolist()
         own = component_quantities(self._aligned, self.occupied, self.column_labels, shown)
         return chain([Quantity("log_likelihood", self.log_likelihood)], own)
 
     def average(self) -> Mixture:
-        """The mixture of the mean parameters, over the draws in which each component holds rows."""
+        """The mixture of the mean parameters, over the draws in which each component holds rows.
+
+        Returns
+        -------
+        Mixture
+        """
         ensemble, used = self._aligned, self.occupied | ~self.occupied.any((0, 1))
         means = self.means.mean((0, 1), where=used[..., None])
-        used |= ensemble.parameters.whitener.shape[2] == 1
+        used |= ensemble.structure.is_tied
         n_pieces = ensemble.parameters.means.size * self.n_features // 2**22 + 1
         total = sum(
             ensemble.pick(part).scales().sum(0, where=ensemble.gather(used, part)[..., None, None])
@@ -120,12 +140,31 @@ class Posterior(Mixtures):
         )
 
     def draw(self, chain: int, index: int) -> Mixture:
-        """One draw of one chain."""
+        """One draw of one chain.
+
+        Parameters
+        ----------
+        chain, index : int
+            Negative ones count from the end.
+
+        Returns
+        -------
+        Mixture
+        """
         one = replace(self._aligned, parameters=take(self._aligned.parameters, (chain, index)))
         return mixture_of(one, self.column_labels)
 
     def coclustering(self, rows: Any = None) -> Float[NDArray, "N N"]:
-        """Probability that two of the fitted rows share a component. `rows` indexes a subset."""
+        """Probability that two of the fitted rows share a component. `rows` indexes a subset.
+
+        Parameters
+        ----------
+        rows : indices, slice or mask, optional
+
+        Returns
+        -------
+        array of shape (N, N)
+        """
         table = self._run.table
         if rows is not None:
             table = table.take(np.atleast_1d(np.arange(len(table.values))[rows]))
@@ -135,12 +174,29 @@ class Posterior(Mixtures):
         """A cluster for each fitted row, of least expected `"vi"` or `"binder"` loss.
 
         Noise is -1.
+
+        Parameters
+        ----------
+        loss : {"vi", "binder"}
+
+        Returns
+        -------
+        array of shape (N,)
         """
         term = as_choice(loss, "loss", partitions.LOSSES)
         return partitions.partition(self._aligned, self._run.table, term)
 
     def to_arviz(self, *, log_likelihood: bool = False) -> Any:
-        """For ArviZ. `log_likelihood=True` adds the pointwise values that `az.loo` needs."""
+        """For ArviZ. `log_likelihood=True` adds the pointwise values that `az.loo` needs.
+
+        Parameters
+        ----------
+        log_likelihood : bool
+
+        Returns
+        -------
+        InferenceData, or from ArviZ 1 on a DataTree
+        """
         table, pointwise = self._run.table, None
         if log_likelihood:
             table = table.informative()
@@ -165,7 +221,17 @@ class Posterior(Mixtures):
         )
 
     def resume(self, n_draws: int, *, progress: bool | None = None) -> "Posterior":
-        """A new posterior with `n_draws` more in each chain, as if the run had never stopped."""
+        """A new posterior with `n_draws` more in each chain, as if the run had never stopped.
+
+        Parameters
+        ----------
+        n_draws : int
+        progress : bool, optional
+
+        Returns
+        -------
+        Posterior
+        """
         n_draws = as_count(n_draws, "n_draws")
         trace = resume_sampling(self._run, self._trace, n_draws, progress)
         return Posterior(self._run, trace).checked(self.n_draws + n_draws)

@@ -12,7 +12,6 @@ from jaxgmm.model.family import Visit
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stored
-from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.rows.missing import expected_sums, fill_rows, filled_sums
 from jaxgmm.rows.scores import Scored, Scores
 from jaxgmm.shapes import Array, Float, Int
@@ -34,6 +33,11 @@ def _one_hot(labels: Float[Array, " B"], scores: Scores) -> Float[Array, "K B"]:
     return (abs(labels[None] - components[:, None]) < 0.5).astype(scores.odds.dtype)
 
 
+def own_values(shares: Float[Array, "K B"], values: Float[Array, "K _"]) -> Float[Array, "1 B"]:
+    """Each row's from its one component; 0 for a row that has none."""
+    return jnp.where(shares > 0, values, 0).sum(0, keepdims=True)
+
+
 class Allocated(NamedTuple):
     """A block's rows, as they count for the K components."""
 
@@ -42,7 +46,9 @@ class Allocated(NamedTuple):
 
     @property
     def masses(self) -> Float[Array, "K B"]:
-        return self.shares if self.multipliers is None else self.shares * self.multipliers
+        if self.multipliers is None:
+            return self.shares
+        return jnp.where(self.shares > 0, self.shares * self.multipliers, 0)
 
 
 class Expected:
@@ -92,9 +98,9 @@ class Drawn(NamedTuple):
     def gammas(self, scored: Scored, shares: Array, shapes: Array, rates: Array) -> Array:
         """The mean over a row's repeats in each component, or one draw for its own component."""
         shares, positions = shares[: len(shapes)], scored.block.positions[None]
-        key = random.derive(self.key, random.Stream.MULTIPLIERS)
+        key = random.sibling_key(self.key, random.Sibling.MULTIPLIERS)
         if scored.block.weights is None:
-            shapes, rates = (small_sum(shares * a, 0)[None] for a in (shapes[:, None], rates))
+            shapes, rates = (own_values(shares, a) for a in (shapes[:, None], rates))
         else:
             shapes, rates = shares * shapes[:, None], shares * rates
             positions = positions * len(shares) + np.arange(len(shares), dtype=np.uint32)[:, None]

@@ -72,4 +72,4 @@ class _Diagonal(Features):
 
 
 def features_of(structure: Structure) -> Features:
-    return _Dense() if isinstance(structure, DenseMatrices) else _Diagonal()
+    return _Dense() if structure.is_dense else _Diagonal()

@@ -17,7 +17,7 @@ from jaxgmm.model.standard_prior import Rounding
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.rows.arithmetic import Arithmetic
-from jaxgmm.rows.scores import Scored, Scores
+from jaxgmm.rows.scores import Scored, Scores, normalise
 from jaxgmm.shapes import Array, Float
 
 _LARGEST_REFUND = 80
@@ -42,6 +42,11 @@ class Intervals(NamedTuple):
         penalty = small_sum(halves * rounding.variance[None])
         return cls(rounding, halves.astype(arithmetic.available_dtype), penalty)
 
+    @property
+    def widest(self) -> Array:
+        variances = self.rounding.atom_variance
+        return 0.0 if variances is None else jnp.sqrt(12 * variances.max(0))
+
     def vary(self, block: Block) -> bool:
         """Whether some cells' variances differ from their column's usual one."""
         _, relative, atoms, _ = self.rounding
@@ -58,9 +63,10 @@ class Intervals(NamedTuple):
         penalty = self.penalty.astype(peak.dtype)[:, None]
         is_wide = self.half_precisions.shape[1] > _LARGEST_REFUND / 4
         varies = unusual is not None and unusual.shape[1] > 1
-        if is_wide or varies or not scored.scorer.family.is_conjugate:
-            return scored.rescored(scored.linear + penalty)
+        if is_wide or varies or not scored.scorer.family.has_gaussian_components:
+            return normalise(scored.plain_log_joint(scored.linear + penalty), odds.dtype)
         refunds = jnp.minimum(penalty if unusual is None else penalty + unusual, _LARGEST_REFUND)
+        refunds = jnp.pad(refunds, ((0, len(odds) - len(refunds)), (0, 0)))  # none for backgrounds
         odds = odds * stored(jnp.exp(refunds.astype(odds.dtype)))
         return Scores(odds, reduce(jnp.add, odds), peak)
 

@@ -18,9 +18,8 @@ from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.structures import Structure
 from jaxgmm.model.target import Target
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import stored
-from jaxgmm.numerics.linalg import matmul, small_sum
-from jaxgmm.rows.allocation import Allocation, Drawn, allocate
+from jaxgmm.numerics.linalg import matmul
+from jaxgmm.rows.allocation import Allocation, Drawn, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
 from jaxgmm.rows.features import features_of
 from jaxgmm.rows.intervals import Intervals
@@ -54,8 +53,10 @@ class _Pass:
 
     def score(self, block: Block) -> tuple[Scored, Float[Array, "K _"] | None]:
         """Also the penalty that was not the usual one."""
-        penalty = self.intervals.unusual_penalty(block) if self.intervals else None
-        return score(self.structure, self.scorer, block, self.odds_dtype, penalty), penalty
+        penalty, widest = None, 0.0
+        if self.intervals is not None:
+            penalty, widest = self.intervals.unusual_penalty(block), self.intervals.widest
+        return score(self.structure, self.scorer, block, self.odds_dtype, penalty, widest), penalty
 
     def total(self, visit: Callable[[Block], PyTree]) -> PyTree:
         """Blocks are added in the parameters' wider type, so long sums lose nothing."""
@@ -148,8 +149,8 @@ class _OwnRows(NamedTuple):
         if self.are_split:
             totals = (function(narrow[..., None], distances[:, None]) * shares[:, None]).sum(2)
         else:
-            own = function(matmul(narrow.T, shares), stored(small_sum(shares * distances, 0))[None])
-            totals = matmul(shares, own.T)
+            own = function(matmul(narrow.T, shares), own_values(shares, distances))
+            totals = jnp.stack([matmul(shares, each) for each in own], 1)
         return totals.astype(values.dtype)
 
 

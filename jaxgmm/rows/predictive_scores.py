@@ -13,7 +13,7 @@ from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_sum
-from jaxgmm.numerics.special import log_gamma, log_of_split, split
+from jaxgmm.numerics.special import log_gamma, log_of_split, plain_log, split
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.scores import Scorer, Scores, make_scorer, normalise, score
 from jaxgmm.shapes import Array, Float
@@ -72,7 +72,7 @@ def _by_distances(
         peaks += volumes + (size - observed) * jnp.log(widening / 2) / 2
         ends = log_gamma((dof[None] + jnp.stack([observed, size])[:, None]) / 2)
         peaks, size = peaks + ends[0] - ends[1], observed
-    logs = log_of_split(*split(1 + jnp.maximum(halves, 0) * (2 / widening)[:, None]))
+    logs = plain_log(1 + jnp.maximum(halves, 0) * (2 / widening)[:, None])
     return peaks[:, None] - (dof + size)[:, None] / 2 * logs
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgmm.model.matrices import DenseMatrices
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.shapes import Array, Float, Int, NDArray
@@ -109,10 +108,10 @@ _NARROW = 8
 
 def quickest_products(structure: Structure, n_components: int, n_columns: int) -> Products:
     """As measured on a CPU."""
-    if not isinstance(structure, DenseMatrices):
+    if not structure.is_dense:
         return SQUARES if n_columns <= 4 * n_components else SQUARES_APART
     if n_columns <= _NARROW:
         return ALL_PAIRS
-    if structure.n_groups(n_components) == 1:
-        return SHARED_FORM if structure.n_groups(2) == 1 else FORMS
-    return ALL_PAIRS if n_columns <= 16 * (n_components + 2) else FORMS
+    if structure.is_tied:
+        return SHARED_FORM
+    return ALL_PAIRS if n_components > 1 and n_columns <= 16 * (n_components + 2) else FORMS

@@ -44,7 +44,7 @@ def rounding_error(
     if arithmetic.centred:  # only the rounding of the rows themselves grows with distance
         of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
     n_blocks, _, block_size = data.blocks.rows.shape
-    sharing = counts if precision.shape[-2] > 1 else counts.sum(-2, keepdims=True)
+    sharing = counts.sum(-2, keepdims=True) if structure.is_tied else counts
     terms = xp.minimum(sharing * data.rows_per_weight / n_blocks, block_size)
     # Rounding in a block's sum averages out, except where the same values are added repeatedly.
     repeats = xp.sqrt(xp.minimum(100 * data.columns.tie_rate, 1))

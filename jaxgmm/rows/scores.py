@@ -68,10 +68,11 @@ class Scored(NamedTuple):
     linear: Float[Array, "K B"]
     """The part of the Gaussians' logs that the coefficients give."""
 
-    def rescored(self, logs: Float[Array, "K B"]) -> Scores:
-        """With these in place of the Gaussians' logs."""
-        gaussians = self.gaussians._replace(logs=logs)
-        return _scores(self.scorer.family, gaussians, self.block, self.scores.odds.dtype)
+    def plain_log_joint(self, logs: Float[Array, "K B"]) -> Float[Array, "sources B"]:
+        """With these in place of the Gaussians' logs, and with values taken as exact."""
+        return _log_joint(
+            self.scorer.family, self.gaussians._replace(logs=logs, widest=0.0), self.block
+        )
 
 
 def make_scorer(
@@ -95,6 +96,7 @@ def score(
     block: Block,
     odds_dtype: np.dtype | None = None,
     penalty: Float[Array, "K _"] | None = None,
+    widest: Array = 0.0,
 ) -> Scored:
     coefficients, peaks, regressions = scorer.rounded, scorer.peaks, None
     block = block._replace(rows=block.rows.astype(coefficients.dtype))
@@ -105,17 +107,18 @@ def score(
         )
         coefficients, peaks = marginal.astype(coefficients.dtype), peaks + regressions.log_volumes
     linear = contract(structure, scorer.origin, block.rows, coefficients, lambda p: p.evaluate)
-    gaussians = Gaussians(linear if penalty is None else linear - penalty, peaks, block.observed)
-    scores = _scores(scorer.family, gaussians, block, odds_dtype)
+    logs = linear if penalty is None else linear - penalty
+    gaussians = Gaussians(logs, peaks, block.observed, widest)
+    scores = normalise(_log_joint(scorer.family, gaussians, block), odds_dtype)
     return Scored(block, scorer, gaussians, scores, regressions, linear)
 
 
-def _scores(family: Family, gaussians: Gaussians, block: Block, dtype: np.dtype | None) -> Scores:
+def _log_joint(family: Family, gaussians: Gaussians, block: Block) -> Float[Array, "sources B"]:
     log_joint = family.log_joint(gaussians)
     if block.labels is not None:
         labels, sources = block.labels[None], np.arange(len(log_joint), dtype=np.int32)[:, None]
         log_joint = jnp.where((labels < 0) | (labels == sources), log_joint, -jnp.inf)
-    return normalise(log_joint, dtype)
+    return log_joint
 
 
 def contract(

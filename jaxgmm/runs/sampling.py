@@ -10,7 +10,7 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.target import Modes
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import concatenate, repeat
-from jaxgmm.runs.samplers import prior_function
+from jaxgmm.runs.methods import prior_function
 from jaxgmm.runtime.driver import Checkpoint, Driver, Schedule
 from jaxgmm.runtime.hosts import agreed
 from jaxgmm.runtime.run import Run

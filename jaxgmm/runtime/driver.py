@@ -166,14 +166,9 @@ class Driver:
     @cached_property
     def capacity(self) -> int:
         """Records that one call can bring back, which bounds what a device holds of a long run."""
-        group_bytes = self.placement.group_size * record_bytes(
-            self.algorithm.empty_record(self.model)
-        )
-        return min(
-            (_CPU_BUFFER_BYTES if self.placement.on_cpu else _BUFFER_BYTES) // max(group_bytes, 1)
-            + 1,
-            1024,
-        )
+        each = max(record_bytes(self.algorithm.empty_record(self.model)), 1)
+        most = _CPU_BUFFER_BYTES if self.placement.on_cpu else _BUFFER_BYTES
+        return min(most // (each * self.placement.group_size) + 1, 1024)
 
     @cached_property
     def _outline(self) -> Target:

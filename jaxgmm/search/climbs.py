@@ -77,7 +77,7 @@ def distinct(
     leaders: list[int] = []
     totals = []
     if len(left):
-        total = counts[left[0]].sum()
+        total = max(counts[left[0]].sum(), 1)
         weights, means = np.nan_to_num(counts / total), np.nan_to_num(parameters.means)
         # Sorted, so that labels do not matter; means tell apart mirror images of equal score.
         moments = np.sort(weights[..., None] * np.arcsinh(means), axis=1)

@@ -187,7 +187,11 @@ class Search:
     ) -> Work[list[EMState]]:
         """Try moves while they help. Returns the good optima that were met on the way."""
         met: list[EMState] = []
-        if self.model.components.fixed.means is not None or self.run.n_alive == 1:
+        components = self.model.components
+        if (
+            components.fixed.means is not None
+            or self.run.n_alive + components.family.n_backgrounds == 1
+        ):
             return met
         sites, close = Sites.of(self.sample.rows, self.run.columns, rng), self._close(stage)
         count = self.wave.n_proposals if stage is self.sample else policy.MOST_FINALISTS

@@ -6,7 +6,7 @@ covariance has few rows for its entries, each row holds its own component, so a 
 doubtful rows to their second choice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -67,12 +67,13 @@ class Moves:
         log_weights = np.where(state.parameters.alive, _EMPTY, DEAD)
         log_weights[self.occupied] = np.log(state.counts[self.occupied] / state.counts.sum())
         self.parameters = state.parameters._replace(log_weights=log_weights)
-        self.is_shared = len(state.parameters.whitener) < len(log_weights)
         assert state.hyper is not None
         n_columns = sites.rows.shape[1]
         self.dof = state.hyper.dof + structure.pool_counts(state.counts, n_columns)
-        usual_count = np.median(state.counts[self.occupied])
-        self.holds_rows = not self.is_shared and usual_count < 2 * structure.n_features(n_columns)
+        usual_count = np.median(state.counts[self.occupied]) if len(self.occupied) else 0
+        self.holds_rows = not self.structure.is_tied and usual_count < 2 * structure.n_features(
+            n_columns
+        )
 
     def propose(
         self, count: int, stride: int, may_empty: bool, may_rearrange: bool
@@ -83,13 +84,17 @@ class Moves:
         kinds *= bool(len(self.empty) or (may_rearrange and can_merge))
         kinds += [self._empty] * (may_empty and can_merge)
         kinds += [self._lend] * bool(may_rearrange and can_merge and self.holds_rows)
+        kinds *= bool(len(self.occupied))  # noise can take every row
+        kinds += [self._relocate] * bool(may_rearrange and self.parameters.family.n_backgrounds)
         if not kinds:
             return None
-        turns = self.rng.permutation(np.resize(np.arange(len(self.occupied)), count))
+        turns = self.rng.permutation(
+            np.resize(self.occupied if len(self.occupied) else self.empty, count)
+        )
         proposals = []
         for position, turn in enumerate(turns):
             proposal = jax.tree.map(np.array, self.parameters)
-            kinds[position % len(kinds)](proposal, position // len(kinds), self.occupied[turn])
+            kinds[position % len(kinds)](proposal, position // len(kinds), turn)
             proposals.append(proposal)
         return stack(proposals)
 
@@ -123,6 +128,11 @@ class Moves:
             else:
                 self._birth(proposal, site, freed)
 
+    def _relocate(self, proposal: Parameters, number: int, in_turn: int) -> None:
+        """Leave a component's rows to the background, which needs no merge."""
+        sites = self._dense_sites
+        self._birth(proposal, sites[min(self.rng.geometric(0.1), len(sites)) - 1][0], in_turn)
+
     def _lend(self, proposal: Parameters, number: int, _: int) -> None:
         """Widen covariances as if they held these rows too, so that the next step is impartial."""
         rows, takers = take(self._doubtful, slice(round(2 ** self.rng.uniform(0, 4.5))))
@@ -144,7 +154,7 @@ class Moves:
         total = np.logaddexp(*log_weights[both])
         shares = np.exp(log_weights[both] - total)
         centre = shares @ means[both]
-        if not self.is_shared:
+        if not self.structure.is_tied:
             spreads = self.structure.covariance(whitener[both]) + self._outer(means[both] - centre)
             self._set_covariance(whitener, both[:1], np.tensordot(shares, spreads, 1))
         means[both[0]], log_weights[both] = centre, [total, _EMPTY]
@@ -164,7 +174,7 @@ class Moves:
         step, both = 0.8 * structure.whiten(root, direction), [parent, freed]
         means[both] = means[parent] + [step, -step]
         log_weights[both] = log_weights[parent] - np.log(2)
-        if not self.is_shared:
+        if not self.structure.is_tied:
             whitener[freed] = whitener[parent]
             covariance = structure.covariance(whitener[parent]) - self._outer(step)
             self._set_covariance(whitener, both, covariance)
@@ -172,7 +182,7 @@ class Moves:
     def _birth(self, proposal: Parameters, site: int, freed: int) -> None:
         proposal.log_weights[freed] = self.sites.log_weights[site]
         proposal.means[freed] = self.sites.means[site]
-        if not self.is_shared:
+        if not self.structure.is_tied:
             variances = self.structure.average_columns(self.sites.variances[site])
             proposal.whitener[freed] = self.structure.from_diagonal(variances**-0.5)
 
@@ -199,7 +209,7 @@ class Moves:
         return [(None, k) for k in self.occupied[order].tolist()]
 
     @cached_property
-    def _dense_sites(self) -> list[tuple[int | None, int]]:
+    def _dense_sites(self) -> Sequence[tuple[int, int]]:
         """Each with the component that holds it, by how far it outdoes the mixture's density."""
         joint = (
             self.parameters.log_weights
@@ -207,7 +217,9 @@ class Moves:
             - squared_distances(self.structure, self.parameters, self.sites.means) / 2
         )
         own = self.sites.log_weights - np.log(self.sites.variances).sum(1) / 2
-        order = np.argsort(logsumexp(joint, 1) - own)
+        # A background's density is about that of the sparser sites.
+        floor = np.quantile(own, 0.1) if self.parameters.family.n_backgrounds else -np.inf
+        order = np.argsort(np.logaddexp(logsumexp(joint, 1), floor) - own)
         return list(zip(order.tolist(), joint.argmax(1)[order].tolist(), strict=True))
 
     @cached_property

@@ -73,7 +73,7 @@ def preference(
     a one could otherwise win by collecting stragglers. Memberships that tell rows apart earn a
     little, which breaks the ties that coarse rounding leaves.
     """
-    total, usual = counts.sum(-1), 2 * width + 2
+    total, usual = np.maximum(counts.sum(-1), 1), 2 * width + 2
     enough = np.minimum(usual, total / counts.shape[-1] / 2)[..., None]
     information = entr(counts / total[..., None]).sum(-1) - entropy / total
     lacking = np.maximum(1 - counts / enough, 0).sum(-1)
@@ -109,7 +109,8 @@ class Policy:
         n_runs = min(self.effort, 1) * _affordable(model, n_rows)
         most = max(min(self.effort, 1) * _MOST_SEEDS, N_STYLES)
         n_seeds = int(np.clip(n_runs / 2, N_STYLES, most)) // N_STYLES * N_STYLES
-        n_seeds = 1 if model.n_components == 1 else min(n_seeds, self.n_init or n_seeds)
+        has_one_optimum = model.n_components == 1 and model.components.family.is_conjugate
+        n_seeds = 1 if has_one_optimum else min(n_seeds, self.n_init or n_seeds)
         n_lineages = min(4 if n_seeds >= 16 else 2, n_seeds)
         n_proposals = 16 if n_runs > 64 and model.n_components > 6 else 8 if n_runs > 8 else 4
         n_optima = MOST_OPTIMA if n_runs > 16 else N_SURVIVORS

@@ -30,7 +30,7 @@ def with_wide_intervals(model: Model, columns: Columns, rows: Table) -> Model:
     if variances.any():
         rounding = rounding._replace(atoms=atoms, atom_variance=variances)
     if (
-        structure.width(len(steps)) < structure.n_variances(len(steps))
+        not (structure.is_dense or structure.shares_scale)
         and (copies := _copies(columns, rows)).any()
     ):
         rounding = rounding._replace(

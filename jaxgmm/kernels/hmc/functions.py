@@ -52,7 +52,9 @@ class FunctionCoordinates:
         return target.model.held(parameters), density
 
     @usual_promotion()
-    def user_values(self, position: list[Array], order: Int[Array, " K"]) -> tuple[tuple, Array]:
+    def user_values(
+        self, position: list[Array], order: Int[Array, " K"] | None
+    ) -> tuple[tuple, Array]:
         """Weights, means and covariances, and the log density of the position."""
         values: dict[str, Array] = {}
         log_jacobians, returned = [], []
