@@ -34,7 +34,7 @@ def density(
     """The density in one column, or its contours in two, over the rows `x`.
 
     For a posterior in one column, also `n_curves` single draws and the pointwise band at `level`.
-    Contours enclose 40, 70, 90 and 99% of the mass.
+    Contours enclose 40, 70, 90 and 99% of the components' mass, which leaves out any noise.
 
     Parameters
     ----------
@@ -328,9 +328,13 @@ def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
 
 def _contours(ax: Axes, model: Distribution, rows: NDArray) -> None:
     model = _lighter(model)
-    simulated = model.simulate(4000, seed=0)
+    simulated, labels = model.simulate_labelled(4000, seed=0)
+    # Noise is flat, so the mass of the components alone sets the levels.
+    simulated = simulated[labels >= 0]
+    if not len(simulated):
+        return
     scores = model.log_density(simulated)
-    levels = np.quantile(scores, 1 - np.array(_MASSES))
+    levels = np.unique(np.quantile(scores, 1 - np.array(_MASSES)))
     # Make room for the outermost contour, within reason.
     low, high = _limits(model, rows)
     inside = np.clip(simulated[scores >= levels[0]], 1.3 * low - 0.3 * high, 1.3 * high - 0.3 * low)

@@ -167,6 +167,7 @@ def test_plain_em_never_lowers_the_likelihood(seed, dof, first_dof):
     assert np.diff(fit.history).min() > -1e-6
 
 
+@pytest.mark.slow
 def test_heavy_tails_and_noise_add_no_clusters():
     plain, robust = (gm.select(ROWS, range(1, 5), **options) for options in ({}, BOTH))
     assert plain.n_components > 2 and robust.n_components == 2
@@ -174,6 +175,7 @@ def test_heavy_tails_and_noise_add_no_clusters():
     assert "2 t components and noise" in repr(robust.best)
 
 
+@pytest.mark.slow
 def test_gaussian_rows_give_the_gaussian_fit():
     x = blobs([[0, 0, 0], [5, 0, 1]], size=200)
     plain, robust = gm.fit(x, 2), gm.fit(x, 2, **BOTH)
@@ -182,6 +184,7 @@ def test_gaussian_rows_give_the_gaussian_fit():
     np.testing.assert_allclose(robust.means, plain.means, atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_familys_values_can_be_fixed():
     fit = gm.fit(ROWS, 2, fixed={"degrees_of_freedom": [3, 12], "noise_weight": 0.25}, **BOTH)
     assert fit.degrees_of_freedom.tolist() == [3, 12] and fit.noise_weight == 0.25

@@ -63,3 +63,11 @@ def test_heavy_tails_and_noise():
     colours = ax.collections[0].get_facecolors()[:, :3]
     assert np.ptp(colours[1]) < 0.05 < 0.4 < np.ptp(colours[0])
     drawn(gm.plot.pairs(model, x[:50], fig=Figure()))
+
+
+def test_contours_enclose_the_components_and_not_the_noise():
+    noise = {"noise_weight": 0.7, "noise_bounds": [[-5, -5], [5, 5]]}
+    model = gm.Mixture([0.3], [[0, 0]], np.eye(2), **noise)
+    ax = drawn(gm.plot.density(model, ax=Figure().subplots()))
+    radii = [np.hypot(*path.vertices.T).mean() for path in ax.collections[-1].get_paths()]
+    np.testing.assert_allclose(radii, np.sqrt(-2 * np.log([0.01, 0.1, 0.3, 0.6])), rtol=0.05)

@@ -38,7 +38,7 @@ class StudentT(Family):
     degrees_of_freedom: Array
 
     is_conjugate = has_gaussian_components = False
-    move_interval = 4  # which leaves them mixing about as well as the scales
+    move_interval = 4  # which leaves them mixing about half as well as the scales
     component_fields: ClassVar[tuple[str, ...]] = ("degrees_of_freedom",)
     estimated_fields: ClassVar[tuple[str, ...]] = ("degrees_of_freedom",)
 
