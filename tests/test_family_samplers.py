@@ -111,16 +111,17 @@ def test_one_heavy_tailed_component_matches_integration(repeats):
 def test_noise_matches_enumeration_with_a_known_label_and_unequal_priors():
     prior = gm.Prior([0.5, 2], [[-1, 0], [1, 5]], 0.4, 4.5, exact.PRIOR.scale)
     known, logs, weights = np.array([0, -1, -1, -1, -1, -1]), [], []
+    # Six rows span few steps of their resolution, so each side of the box is a step longer.
+    sides = np.ptp(exact.X, axis=0) + np.array([0.5, 0.9])
     for rest in itertools.product([-1, 0, 1], repeat=5):
         labels = np.array([0, *rest])
         n_noise, own = (labels < 0).sum(), labels >= 0
-        background = special.betaln(1 + n_noise, 7 - n_noise) - n_noise * np.log(
-            np.ptp(exact.X, axis=0).prod()
-        )
+        background = special.betaln(1 + n_noise, 7 - n_noise) - n_noise * np.log(sides.prod())
         logs.append(background + exact.log_marginal(exact.X[own], labels[own], 2, prior, "full"))
         masses = np.bincount(labels[own], minlength=2) + prior.concentration
         weights.append(masses / masses.sum() * (7 - n_noise) / 8)
     post = gm.sample(exact.X, 2, noise=True, prior=prior, labels=known, **RUN)
+    np.testing.assert_allclose(np.ptp(post.noise_bounds[0, 0], axis=0), sides, rtol=1e-5)
     assert z_scores(post.weights.mean(1), special.softmax(logs) @ weights).max() < 4.5
 
 

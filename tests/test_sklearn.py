@@ -11,7 +11,10 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from jaxgmm.sklearn import GaussianMixture, GibbsGaussianMixture
 
-ESTIMATORS = [GaussianMixture(), GibbsGaussianMixture(n_chains=2, n_warmup=5, n_draws=10)]
+ESTIMATORS = [
+    GaussianMixture(random_state=0),
+    GibbsGaussianMixture(n_chains=2, n_warmup=5, n_draws=10, random_state=0),
+]
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
@@ -108,7 +111,9 @@ def test_masked_cells_are_missing(estimator):
     x = faithful()[:136]
     x[::3, 1] = -9999
     masked = np.ma.masked_equal(x, -9999)
-    assert estimator.fit(masked).means_[0, 1] == pytest.approx(faithful()[:136, 1].mean(), abs=1)
+    # With gaps in one column, its mean is estimated by regression on the other.
+    expected = np.polyval(np.polyfit(*x[x[:, 1] > 0].T, 1), x[:, 0].mean())
+    assert estimator.fit(masked).means_[0, 1] == pytest.approx(expected, abs=1)
     np.testing.assert_array_equal(
         estimator.score_samples(masked), estimator.score_samples(masked.filled(np.nan))
     )
