@@ -56,6 +56,7 @@ def density(
         )
     ax, rows = ax or _new_axes(), _some_rows(model, x)
     if model.n_features == 2:
+        model = _lighter(model)
         _scatter(ax, rows, _colours(model, rows))
         _contours(ax, model, rows)
         _name_axes(ax, *model.column_labels)
@@ -327,7 +328,6 @@ def _scatter(ax: Axes, rows: Float[NDArray, "N 2"], colours: NDArray) -> None:
 
 
 def _contours(ax: Axes, model: Distribution, rows: NDArray) -> None:
-    model = _lighter(model)
     simulated, labels = model.simulate_labelled(4000, seed=0)
     # Noise is flat, so the mass of the components alone sets the levels.
     simulated = simulated[labels >= 0]
