@@ -187,7 +187,9 @@ def trace(
     Figure
     """
     if names is None:
-        shown = list(islice((q for q in post.quantities() if np.ptp(q.draws) > 0), 12))
+        shown = list(
+            islice((q for q in post.quantities() if np.nanmax(q.draws) > np.nanmin(q.draws)), 12)
+        )
         shown = shown or [next(post.quantities())]
     else:
         names = [names] if isinstance(names, str) else names
@@ -241,6 +243,29 @@ def coclustering(post: Posterior, *, ax: Axes | None = None, n_rows: int = 500) 
     )
     ax.figure.colorbar(image, ax=ax, label="probability of sharing a component")
     ax.set(xlabel="rows, sorted by cluster", ylabel="rows, sorted by cluster")
+    return ax
+
+
+def n_components(post: Posterior, *, ax: Axes | None = None) -> Axes:
+    """The posterior of K, and of the number of components that hold rows.
+
+    Parameters
+    ----------
+    post : Posterior
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+    """
+    ax = ax or _new_axes()
+    counts = {"components": post.n_components_drawn, "clusters, which hold rows": post.n_occupied}
+    for shift, (name, draws) in zip((-0.2, 0.2), counts.items(), strict=True):
+        values, totals = np.unique(draws, return_counts=True)
+        ax.bar(values + shift, totals / draws.size, 0.4, label=name)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.legend(frameon=False)
+    _name_axes(ax, "number", "posterior probability")
     return ax
 
 

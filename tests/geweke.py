@@ -1,13 +1,17 @@
 """Geweke's test: alternating a sampler's step with fresh data must leave the prior unchanged."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special, stats
 
-from jaxgmm.model import student_t
-from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.standard_prior import Hyper, Rounding
-from jaxgmm.model.target import Modes, Target
+from jaxgmm.kernels.marginal import coordinates
+from jaxgmm.kernels.marginal.move import Tally
+from jaxgmm.model import conjugate, student_t
+from jaxgmm.model.parameters import DEAD, Parameters
+from jaxgmm.model.standard_prior import NO_CONCENTRATION, Hyper, Rounding
+from jaxgmm.model.statistics import cross_log_likelihoods
+from jaxgmm.model.target import Laplace, Marginal, Modes, Moves, Target
 from jaxgmm.numerics.arrays import concatenate, take
 from jaxgmm.rows.allocation import Expected
 from jaxgmm.rows.arithmetic import DOUBLE
@@ -25,11 +29,13 @@ def _draw_prior(rng, model):
     dof = np.full(N_COPIES, prior.initial.dof)
     if prior.most_spare_dof is not None:
         dof = width + 1 + stats.loguniform(1, prior.most_spare_dof).rvs(N_COPIES, rng)
-    gamma = stats.gamma(0.5, scale=dof[:, None] / prior.scale_rate)
+    gamma = stats.gamma(prior.shape_of_scale, scale=dof[:, None] / prior.scale_rate)
     floor = 0 if prior.scale_floor is None else prior.scale_floor
     scale = gamma.isf(rng.random((N_COPIES, len(prior.scale_rate))) * gamma.sf(floor))
     shape = (N_COPIES, *prior.initial.mean_precision.shape)
-    mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, shape)
+    mean_precision = np.full(shape, prior.initial.mean_precision)
+    if prior.mean_precision_rate is not None:
+        mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, shape)
     factors = None if prior.initial.factors is None else rng.gamma(2, 1 / 2, size)
     groups = (N_COPIES, 1 if covariance_type == "tied" else N_COMPONENTS)
     scales = scale[:, None] * (1 if factors is None else factors[..., None])
@@ -45,10 +51,17 @@ def _draw_prior(rng, model):
     noise = rng.normal(size=(N_COPIES, N_COMPONENTS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(whitener), noise)[..., 0]
     means = prior.mean + offsets / np.sqrt(mean_precision).reshape(N_COPIES, -1, 1)
+    if (own := prior.mean_whitener) is not None:
+        means = prior.mean + np.linalg.solve(_dense(own[None]), noise)[..., 0]
     concentration = np.tile(weights.concentration, (N_COPIES, 1))
     if weights.rate is not None:
         concentration = rng.exponential(1 / weights.rate, (N_COPIES, 1)) + 0 * concentration
     log_weights = special.log_softmax(stats.loggamma(concentration).rvs(random_state=rng), axis=1)
+    if model.learns_count:
+        counts = rng.choice(1 + np.flatnonzero(weights.is_possible), (N_COPIES, 1))
+        is_alive = rng.random(size).argsort(1) < counts
+        log_weights = special.log_softmax(np.where(is_alive, log_weights, DEAD), axis=1)
+        concentration = np.where(is_alive, concentration, NO_CONCENTRATION)
     hyper = Hyper(concentration, mean_precision, scale, dof, factors)
     return Parameters(log_weights, means, whitener, _draw_family(rng, model)), hyper
 
@@ -120,7 +133,7 @@ def _summaries(prior, parameters, hyper, x):
     mean_precision = hyper.mean_precision.reshape(N_COPIES, -1)[:, 0]
     factor = np.ones(N_COPIES) if hyper.factors is None else hyper.factors[:, 0]
     return [
-        np.round(parameters.log_weights[:, 0], 10),
+        np.round(np.maximum(parameters.log_weights[:, 0], -1e20), 10),
         hyper.concentration[:, 0],
         mean_precision,
         hyper.dof,
@@ -133,6 +146,8 @@ def _summaries(prior, parameters, hyper, x):
         offset[:, 0] * np.sqrt(mean_precision),
         offset[:, 1] * np.sqrt(mean_precision),
         distances.min(2).max(1),
+        parameters.means[:, 0, 0],
+        parameters.alive.sum(1),
         parameters.log_weights.max(1).round(10),
         *(values.reshape(N_COPIES, -1)[:, 0] for values in vars(parameters.family).values()),
     ]
@@ -144,11 +159,48 @@ def _with_modes(target):
     weights = [[0.8, 0.15, 0.05], [0.5, 0.3, 0.2]]
     modes = Parameters(np.log(weights), means, np.tile(np.eye(2) / 3, (2, 3, 1, 1)))
     scores = jax.vmap(lambda m: pass_over_rows(target, DOUBLE, m, Expected()).log_normaliser)
-    return jax.tree.map(jax.numpy.asarray, target._replace(modes=Modes(modes, scores(modes))))
+    return target._replace(moves=Moves(Modes(modes, scores(modes))))
 
 
-def smallest_p_value(kernel, missing=None, jumps=False, n_rounds=15, floor=False, sweep=None):
-    """Run many copies from exact prior draws, then compare them with fresh prior draws."""
+def any_marginal(target, kinds):
+    """Any approximations will do. These have three partitions of the rows, by direction."""
+    model, rng = target.model, np.random.default_rng(1)
+    size, free, hyper = coordinates.size(model), coordinates.is_free(model), model.first_hyper
+    angles = np.array([[0, 2, 4], [1, 3, 5], [0.5, 1.5, 4]])
+    blank = model.blank()
+    whitener = model.structure.from_diagonal(model.structure.diagonal(blank.whitener) + 1)
+    blank = blank._replace(whitener=whitener, family=model.components.family)
+    blank = jax.tree.map(jnp.asarray, blank)
+
+    def clusters(means):
+        totals = pass_over_rows(target, DOUBLE, blank._replace(means=means), Expected())
+        statistics = totals.statistics
+        posterior = conjugate.update(model.components, hyper, statistics)
+        best = conjugate.expected(model.components, posterior, blank)
+        best = best._replace(log_weights=jnp.log((statistics.counts + 1) / 8))
+        return statistics, jnp.diag(cross_log_likelihoods(model.structure, best, statistics))
+
+    statistics, peaks = jax.vmap(clusters)(np.dstack([np.cos(angles), np.sin(angles)]))
+    own = jax.tree.map(lambda a: a[None] * rng.uniform(0.5, 2, (3, 3)), hyper.own)
+    approximations = Laplace(
+        statistics,
+        jax.tree.map(lambda a: jnp.stack([a] * 3), hyper).with_own(own),
+        peaks,
+        rng.normal(size=(3, size)) / 5 * free,
+        np.linalg.qr(rng.normal(size=(3, size, 2)) * free[:, None])[0].mT,
+        np.array([[2.0, 1.5], [1, 0.7], [1.3, 0.9]]),
+    )
+    tuned = np.int32(1), np.int32(kinds), np.float64(0.1), np.int32(3)
+    return jax.tree.map(jnp.asarray, Marginal(approximations, np.array([0.6, 0.3, 0.1]), *tuned))
+
+
+def smallest_p_value(
+    kernel, missing=None, jumps=False, n_rounds=15, floor=False, sweep=None, kinds=None
+):
+    """Run many copies from exact prior draws, then compare them with fresh prior draws.
+
+    `kinds` switches on the moves that sum the labels out; see `Marginal.n_kinds`.
+    """
     rng = np.random.default_rng(0)
     template = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [5, 6]], float)
     missing, sweep = (
@@ -173,8 +225,11 @@ def smallest_p_value(kernel, missing=None, jumps=False, n_rounds=15, floor=False
     @jax.vmap
     def step(key, parameters, hyper, rows, n_sweeps):
         own = Target(model, data._replace(blocks=data.blocks._replace(rows=rows)))
-        own = _with_modes(own) if jumps else own
+        own = jax.tree.map(jnp.asarray, _with_modes(own) if jumps else own)
         state = sweep.init(key, parameters, own)._replace(hyper=hyper, n_sweeps=n_sweeps)
+        if kinds is not None:
+            own = own._replace(moves=Moves(marginal=any_marginal(own, kinds)))
+            state = state._replace(tally=Tally(*np.zeros(2)))
         state, _ = sweep.step(key, state, own, DOUBLE)
         if not hasattr(state, "labels"):
             return state.parameters, state.hyper
@@ -193,10 +248,13 @@ def smallest_p_value(kernel, missing=None, jumps=False, n_rounds=15, floor=False
         n_sweeps = np.full(N_COPIES, 7 * (not jumps or turn % 3 > 0), np.int32)
         with jax.enable_x64(True):
             parameters, hyper = jax.device_get(step(keys, parameters, hyper, rows, n_sweeps))
-        if jumps and model.exchangeable is None:  # jumps are between partitions, in a set labelling
-            orders = rng.random((N_COPIES, N_COMPONENTS)).argsort(1)
-            parameters, own = take((parameters, hyper.own), (np.arange(N_COPIES)[:, None], orders))
-            hyper = hyper.with_own(own)
+        # Jumps and the draw of K act on partitions, and give them a set labelling.
+        if (jumps or model.learns_count) and model.exchangeable is None:
+            orders = np.arange(N_COPIES)[:, None], rng.random((N_COPIES, N_COMPONENTS)).argsort(1)
+            own = hyper.own if hyper.mean_precision.ndim > 1 else (None, hyper.factors)
+            own, concentration = take((own, hyper.concentration), orders)
+            parameters = parameters.of_components(orders[1])
+            hyper = hyper.with_own(own)._replace(concentration=concentration)
     complete = ~missing.any(1)
     reached = _summaries(model.prior, parameters, hyper, x[:, complete])
     parameters, hyper = _draw_prior_inside(rng, model, missing)

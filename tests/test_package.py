@@ -70,6 +70,8 @@ def test_the_table_of_methods_is_true():
         "fixed covariances": {"fixed": {"covariances": 1}},
         "a learned concentration": {"prior": gm.Prior(None)},
         "rows on several hosts": {"spans_hosts": True},
+        "an unknown K": {"counts": (1, 2)},
+        "independent means": {"prior": gm.Prior(mean_covariance=1)},
     }
     table = {
         cells[1].strip(" `"): [cell.strip() == "yes" for cell in cells[2:-1]]

@@ -5,6 +5,8 @@ Kullback-Leibler divergence, to their average over draws. This tells components 
 that affects classification, and an empty component, however wild, counts for nothing.
 """
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -12,7 +14,7 @@ from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.blocks import Block, block_rows
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import repeat
+from jaxgmm.numerics.arrays import ceil_div, repeat
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.scores import make_scorer, score
 from jaxgmm.runtime.programs import Program
@@ -29,17 +31,20 @@ def find_orders(
     log_likelihood: Float[NDArray, "C S"],
     exchangeable: Int[NDArray, " K"],
     init: Parameters | None,
+    is_typical: Bool[NDArray, "C S"] | None = None,
 ) -> Int[NDArray, "C S K"]:
     """For each draw, which of its components takes each place. Only exchangeable ones move.
 
-    Places follow `init`, if there is one, and otherwise `usual_order`.
+    Places follow `init`, if there is one, and otherwise `usual_order`. If some draws are marked as
+    typical, those alone say what each place means.
     """
     ensemble, size = ensemble.without_backgrounds(), ensemble.n_components
     n_points = int(np.clip(32 * size, 128, 1024))
     n_features = ensemble.structure.n_features(ensemble.n_columns)
     group_size = max(2**17 // (max(n_points, n_features // 4) * size), 1)
-    n_reference = min(_REFERENCE_DRAWS, max(2**24 // (n_points * size), 16), ensemble.size)
-    chosen = np.linspace(0, ensemble.size - 1, n_reference).round().astype(int)
+    typical = np.arange(ensemble.size) if is_typical is None else np.flatnonzero(is_typical)
+    n_reference = min(_REFERENCE_DRAWS, max(2**24 // (n_points * size), 16), len(typical))
+    chosen = typical[np.linspace(0, len(typical) - 1, n_reference).round().astype(int)]
     sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)
     points = _probe_points(sample, in_use, n_points)
     block = Block(block_rows(points, ensemble.units, n_points)[0], None)
@@ -79,6 +84,28 @@ def find_orders(
         cpu_count(),
     )
     return np.concatenate(found).reshape(occupied.shape)
+
+
+def find_cluster_orders(
+    ensemble: Ensemble,
+    occupied: Bool[NDArray, "C S K"],
+    log_likelihood: Float[NDArray, "C S"],
+    is_typical: Bool[NDArray, "C S"],
+) -> Int[NDArray, "C S K"]:
+    """For an unknown K: the clusters alone are aligned, and a typical draw's come first."""
+    orders = np.argsort(~occupied, axis=2, kind="stable")
+    width = 4 * ceil_div(occupied.sum(2).max(), 4)  # in steps, so that few programs compile
+    front = orders[..., :width]
+    clusters, holds_rows = (
+        ensemble.parameters.of_components(front),
+        np.take_along_axis(occupied, front, 2),
+    )
+    log_weights = np.where(holds_rows, clusters.log_weights, DEAD)
+    ensemble = replace(ensemble, parameters=clusters._replace(log_weights=log_weights))
+    alike = np.zeros(front.shape[2], int)
+    among = find_orders(ensemble, holds_rows, log_likelihood, alike, None, is_typical)
+    orders[..., :width] = np.take_along_axis(front, among, 2)
+    return orders
 
 
 def usual_order(

@@ -31,24 +31,30 @@ UNKNOWN = Convergence(*[np.nan] * 5)
 
 
 def assess(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Convergence:
-    """`start_order` lists the chains so that those which began alike are neighbours."""
-    if draws.shape[1] < FEWEST_DRAWS or draws.min() == draws.max():
+    """`start_order` lists the chains so that those which began alike are neighbours.
+
+    A NaN marks a draw in which the quantity does not exist. It counts as the median, which tells
+    nothing, and the effective sizes shrink by the share of such draws.
+    """
+    exists = ~np.isnan(draws)
+    if draws.shape[1] < FEWEST_DRAWS or not exists.any() or not np.ptp(values := draws[exists]):
         return UNKNOWN
-    halves = _split(draws)
+    share = exists.mean()
+    halves = _split(draws if share == 1 else np.where(exists, draws, np.median(values)))
     scores = _normal_scores(halves), _normal_scores(abs(halves - np.median(halves)))
-    tails = [_ess(halves <= level) for level in np.quantile(draws, [0.05, 0.95])]
+    tails = [_ess(halves <= level) for level in np.quantile(values, [0.05, 0.95])]
     nested = (
         [_nested_rhat(z, start_order) for z in scores] if len(draws) >= MANY_CHAINS else [np.nan]
     )
-    mcse = draws.std(ddof=1) / np.sqrt(_ess(halves))
-    values = (
+    mcse = values.std(ddof=1) / np.sqrt(share * _ess(halves))
+    results = (
         np.fmax(_rhat(scores[0]), _rhat(scores[1])),
-        _ess(scores[0]),
-        min(tails),
+        share * _ess(scores[0]),
+        share * min(tails),
         mcse,
         np.fmax.reduce(nested),
     )
-    return Convergence(*map(float, values))
+    return Convergence(*map(float, results))
 
 
 def plain_rhat(draws: Float[NDArray, "C S"]) -> float:

@@ -107,6 +107,16 @@ def diagnose(
     return Diagnosis(not faults, rhat, nested_rhat, ess, trapped, quantities, verdict)
 
 
+def shortfall(diagnosis: Diagnosis, draws: Draw) -> float:
+    """Roughly how many times longer a run must be; 0 if it has passed, or length cannot help."""
+    if diagnosis.ok or _hmc_faults(draws):
+        return 0
+    excess = np.fmin(diagnosis.rhat, diagnosis.nested_rhat) - 1
+    # Both aim a little past the limit, as falling just short costs a whole further round.
+    needs = [1, 1.25 * ESS_LIMIT / diagnosis.ess, 1.25 * excess / (RHAT_LIMIT - 1)]
+    return min(float(np.fmax.reduce(needs)), 1e3)
+
+
 def quick_faults(draws: Draw, n_parameters: int, agreement: Agreement | None) -> list[str]:
     """What is plainly wrong, from the log-likelihood and HMC's own reports alone."""
     trapped = trapped_chains(draws.log_likelihood, n_parameters)
@@ -147,6 +157,11 @@ def _chain_faults(trapped: list[int], draws: Draw, agreement: Agreement | None) 
             f"{_chains(trapped)} trapped in a poorer mode, up to {np.ptp(levels):,.0f} "
             f"log-likelihood units below the best. {advice}"
         )
+    return faults + _hmc_faults(draws)
+
+
+def _hmc_faults(draws: Draw) -> list[str]:
+    faults: list[str] = []
     if draws.transition is None:
         return faults
     diverging, acceptance, _ = draws.transition

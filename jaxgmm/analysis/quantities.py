@@ -1,8 +1,8 @@
 """The scalar quantities of a run that summaries, diagnostics and trace plots report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,3 +62,31 @@ def density_probes(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> list[Quantit
     rows = np.where(np.isnan(rows), ensemble.units.centre, rows)
     logs = member_log_densities(ensemble, rows).reshape(*ensemble.shape, -1)
     return [Quantity(f"log_density[probe {i}]", logs[..., i]) for i in range(len(rows))]
+
+
+def only_where(quantity: Quantity, applies: Bool[NDArray, "C S"]) -> Quantity:
+    """With NaN in the other draws."""
+    applies = applies if quantity.meaningful is None else applies & quantity.meaningful
+    return quantity._replace(draws=np.where(applies, quantity.draws, np.nan), meaningful=None)
+
+
+def read_quantities(given: Any, shape: tuple[int, ...]) -> list[Quantity]:
+    """The user's own: an array `[chain, draw, ...]`, or a dict of them by name."""
+    quantities = []
+    for name, values in given.items() if isinstance(given, Mapping) else [("value", given)]:
+        try:
+            values = np.asarray(values, np.float64)
+        except (TypeError, ValueError):
+            raise TypeError(f"{name!r} must be numbers, such as post.means[..., 0, 0].") from None
+        if values.shape[:2] != shape:
+            raise ValueError(
+                f"{name!r} has shape {values.shape}, but needs a value for each chain and draw: "
+                f"a shape that begins with {shape}."
+            )
+        if np.isinf(values).any() or np.isnan(values).all((0, 1)).any():
+            raise ValueError(f"{name!r} is infinite in some draws, or NaN in all of them.")
+        for index in np.ndindex(values.shape[2:]):
+            quantities.append(Quantity(f"{name}{list(index) or ''}", values[:, :, *index]))
+    if not quantities:
+        raise ValueError("There are no values to summarise.")
+    return quantities

@@ -1,26 +1,31 @@
 """`fit` and `sample`."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import astuple
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
+from jaxgmm.api.supervision import supervise
 from jaxgmm.data.reading import read_training_table
+from jaxgmm.data.table import NEUTRAL_EXTRAS
 from jaxgmm.data.validation import as_choice, as_count, as_key, as_number
 from jaxgmm.kernels.em import EMStep
 from jaxgmm.kernels.momentum import MomentumEM
 from jaxgmm.kernels.seeding import SEEDINGS
-from jaxgmm.model.options import Options
+from jaxgmm.model.options import Options, read_counts
 from jaxgmm.model.prior import Prior
+from jaxgmm.results.checkpoints import CheckpointFile
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
-from jaxgmm.runs.methods import create_run
-from jaxgmm.runs.sampling import Request, sample_alone
+from jaxgmm.runs.methods import create_run, prior_function
+from jaxgmm.runs.sampling import DEFAULT_SCHEDULE, Request
 from jaxgmm.runtime.driver import Schedule
 from jaxgmm.runtime.placement import read_devices
 from jaxgmm.runtime.refinement import BY_DTYPE
@@ -131,7 +136,7 @@ def fit(
 
 def sample(
     x: Any,
-    n_components: int,
+    n_components: int | Iterable[int],
     *,
     method: str = "blocked",
     covariance_type: str = "full",
@@ -143,13 +148,14 @@ def sample(
     sample_weight: Any = None,
     labels: Any = None,
     n_chains: int = 8,
-    n_warmup: int = 500,
-    n_draws: int = 1000,
-    thin: int = 1,
+    n_warmup: int | None = None,
+    n_draws: int | None = None,
+    thin: int | None = None,
     effort: float = 1,
     step_size: float | None = None,
     n_leapfrog: int | None = None,
     target_accept: float | None = None,
+    checkpoint: str | PathLike | None = None,
     seed: Any = 0,
     dtype: Any = None,
     devices: Any = None,
@@ -159,9 +165,11 @@ def sample(
 
     Parameters
     ----------
-    x, n_components, covariance_type, family, noise, fixed, sample_weight, labels
+    n_components : int or iterable of int
+        With a range, the number of components is unknown, and uniform on it.
+    x, covariance_type, family, noise, fixed, sample_weight, labels
         As for `fit`, but weights must be whole numbers.
-    effort, seed, dtype, devices, progress
+    seed, dtype, devices, progress
         As for `fit`.
     method : {"blocked", "collapsed", "hmc"}
     prior : Prior or function, optional
@@ -170,23 +178,28 @@ def sample(
     init : Mixture, optional
         Where every chain starts. By default, chains share out the best optima of a search.
     n_chains : int
-    n_warmup : int
-        Sweeps that each chain discards first.
-    n_draws : int
-        Draws that each chain keeps.
-    thin : int
-        Sweeps for each kept draw.
+    n_warmup, n_draws, thin : int, optional
+        The steps that each chain discards first, the draws that it keeps, and the steps for each
+        of those. If none is given, the run goes on until `diagnose` passes, and keeps 1,000 draws
+        a chain. Otherwise they are obeyed, and the others are 500, 1,000 and 1.
+    effort : float
+        Scales the search for starts, and the limit on the work of a run without lengths.
     step_size, n_leapfrog : optional
         For HMC: take exactly these steps, with no adaptation, in place of NUTS.
     target_accept : float, optional
         For NUTS: the acceptance rate to adapt to, 0.8 by default.
+    checkpoint : str or path, optional
+        A file that is saved as the run goes. If it exists, the same call carries on from it.
 
     Returns
     -------
     Posterior
     """
-    n_components = as_count(n_components, "n_components")
-    n_chains, schedule = as_count(n_chains, "n_chains"), read_schedule(n_warmup, n_draws, thin)
+    n_components, counts = read_counts(n_components)
+    if counts and (init is not None or labels is not None):
+        raise ValueError("init and labels need one number of components, and not a range.")
+    n_chains = as_count(n_chains, "n_chains")
+    schedule, is_automatic = read_schedule(n_warmup, n_draws, thin)
     key, table = as_key(seed), read_training_table(x, sample_weight, labels, n_components)
     moves = {"step_size": step_size, "n_leapfrog": n_leapfrog, "target_accept": target_accept}
     moves = {name: value for name, value in moves.items() if value is not None}
@@ -198,6 +211,7 @@ def sample(
         read_dtype(dtype),
         read_devices(devices),
         n_components=n_components,
+        counts=counts,
         covariance_type=covariance_type,
         family=family,
         noise=noise,
@@ -213,7 +227,23 @@ def sample(
             ConvergenceWarning,
             stacklevel=2,
         )
-    return Posterior(run, sample_alone(run, request, may_stop_early=True)).checked(schedule.n_kept)
+    if checkpoint is None:
+        return supervise(run, request, is_automatic, None)
+    function, prior = prior_function(run), run.options.prior or Prior()
+    arguments = {
+        "x": (table.values, table.names),
+        **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
+        **vars(run.options),
+        "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
+        "init": init and (init.weights, init.means, init.scales, init.family_values),
+        "method": (method, moves),
+        "n_chains": n_chains,
+        "n_warmup, n_draws or thin": (*schedule, is_automatic),
+        "effort": request.plan.effort,
+        "seed": None if seed is None else key,
+        "dtype": run.dtype,
+    }
+    return supervise(run, request, is_automatic, CheckpointFile(checkpoint, run, arguments))
 
 
 def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Policy:
@@ -224,12 +254,15 @@ def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Pol
     )
 
 
-def read_schedule(n_warmup: Any, n_draws: Any, thin: Any) -> Schedule:
-    return Schedule(
-        as_count(n_warmup, "n_warmup", least=0),
-        as_count(n_draws, "n_draws"),
-        as_count(thin, "thin"),
+def read_schedule(n_warmup: Any, n_draws: Any, thin: Any) -> tuple[Schedule, bool]:
+    """Also whether the run is automatic, in which case that is only its first round."""
+    usual = DEFAULT_SCHEDULE
+    schedule = Schedule(
+        usual.n_warmup if n_warmup is None else as_count(n_warmup, "n_warmup", least=0),
+        usual.n_kept if n_draws is None else as_count(n_draws, "n_draws"),
+        usual.thin if thin is None else as_count(thin, "thin"),
     )
+    return schedule, n_warmup is None and n_draws is None and thin is None
 
 
 def read_stopping(max_iter: Any, tol: Any) -> tuple[int, float]:

@@ -13,7 +13,7 @@ from jaxgmm.results.fit import Fit
 from jaxgmm.results.selection import Candidate, Selection
 from jaxgmm.runs.evidence import estimate_evidence
 from jaxgmm.runs.fitting import Fitted, Fitting
-from jaxgmm.runs.sampling import Request, sample_alone
+from jaxgmm.runs.sampling import Request, Sampling, sample_alone
 from jaxgmm.runtime.driver import Schedule
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_alone
@@ -94,9 +94,7 @@ def _entropy(run: Run, result: Fitted) -> float:
 
 def by_leaving_out(runs: list[Run], key: random.Key, plan: Policy) -> tuple[NDArray, NDArray]:
     def pointwise(run: Run) -> NDArray:
-        trace = sample_alone(
-            run, Request(key, plan, 8, Schedule(1000, 500, 2), False), may_stop_early=False
-        )
+        trace = sample_alone(Sampling(run, Request(key, plan, 8, Schedule(1000, 500, 2), False)))
         if faults := quick_faults(trace.draws, run.n_parameters, trace.agreement):
             warnings.warn(
                 f"The score of K={run.n_alive} ({run.options.covariance_type}) is in doubt, as "

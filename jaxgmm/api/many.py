@@ -7,18 +7,19 @@ from typing import Any, TypeVar
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api.calls import read_dtype, read_policy, read_schedule, read_stopping
+from jaxgmm.api.supervision import LIMIT_ADVICE, Judge
 from jaxgmm.data.reading import read_table
 from jaxgmm.data.table import Table
 from jaxgmm.data.validation import as_count, as_key
 from jaxgmm.kernels.em import EMStep
 from jaxgmm.kernels.momentum import MomentumEM
-from jaxgmm.model.options import Options
+from jaxgmm.model.options import Options, read_counts
 from jaxgmm.model.prior import Prior
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
 from jaxgmm.runs.methods import create_run
-from jaxgmm.runs.sampling import Request, require_room, sampling_work
+from jaxgmm.runs.sampling import Request, Sampling, require_room
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_together
 
@@ -79,16 +80,16 @@ def fit_many(
 
 def sample_many(
     data_sets: Iterable[Any],
-    n_components: int,
+    n_components: int | Iterable[int],
     *,
     covariance_type: str = "full",
     family: str = "gaussian",
     noise: bool = False,
     prior: Prior | None = None,
     n_chains: int = 4,
-    n_warmup: int = 500,
-    n_draws: int = 1000,
-    thin: int = 1,
+    n_warmup: int | None = None,
+    n_draws: int | None = None,
+    thin: int | None = None,
     effort: float = 1,
     seed: Any = 0,
     dtype: Any = None,
@@ -107,17 +108,32 @@ def sample_many(
     -------
     list of Posterior
     """
+    most, counts = read_counts(n_components)
     options = Options(
-        n_components, covariance_type=covariance_type, family=family, noise=noise, prior=prior
+        most,
+        covariance_type=covariance_type,
+        family=family,
+        noise=noise,
+        prior=prior,
+        counts=counts,
     )
-    n_chains, schedule = as_count(n_chains, "n_chains"), read_schedule(n_warmup, n_draws, thin)
+    n_chains = as_count(n_chains, "n_chains")
+    schedule, is_automatic = read_schedule(n_warmup, n_draws, thin)
     request = Request(as_key(seed), read_policy(effort), n_chains, schedule, progress)
     create = partial(create_run, "blocked", dtype=read_dtype(dtype), **vars(options))
     runs = _for_each(create, _read_tables(data_sets))
     require_room(runs[0], schedule, len(runs) * n_chains)
-    traces = run_together([sampling_work(run, request, run.stage(n_chains)) for run in runs])
-    posteriors = list(map(Posterior, runs, traces))
-    _warn_of([i for i, post in enumerate(posteriors) if post.plain_faults()], "The chains disagree")
+    judges = list(map(Judge, runs))
+    works = [
+        Sampling(judge.run, request, judge if is_automatic else None).work() for judge in judges
+    ]
+    posteriors = list(map(Judge.posterior, judges, run_together(works)))
+    doubtful = [not p.diagnose().ok if is_automatic else p.plain_faults() for p in posteriors]
+    _warn_of(
+        [i for i, flag in enumerate(doubtful) if flag],
+        "The chains disagree",
+        LIMIT_ADVICE * is_automatic,
+    )
     return posteriors
 
 
@@ -146,7 +162,7 @@ def _for_each(work: Callable[..., Result], data_sets: Iterable[Any]) -> list[Res
     return results
 
 
-def _warn_of(positions: list[int], trouble: str) -> None:
+def _warn_of(positions: list[int], trouble: str, advice: str = "") -> None:
     if positions:
         message = f"{trouble} for {len(positions):,} data sets, first {positions[:8]}."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(f"{message} {advice}".strip(), ConvergenceWarning, stacklevel=3)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from jaxgmm.kernels.blocked import BlockedSweep
 from jaxgmm.kernels.collapsed import CollapsedSweep
 from jaxgmm.kernels.momentum import MomentumEM
 from jaxgmm.model.families import family_type
-from jaxgmm.model.options import MOST_COMPONENTS, Options
+from jaxgmm.model.options import Options, read_counts
 from jaxgmm.model.prior import Prior
 from jaxgmm.results.selection import CRITERIA, Candidate, Selection
 from jaxgmm.runs.evidence import Evidence, estimate_evidence
@@ -57,12 +56,7 @@ def select(
     Selection
     """
     as_choice(criterion, "criterion", CRITERIA)
-    counts = (
-        sorted({as_count(k, "n_components") for k in islice(n_components, MOST_COMPONENTS + 1)})
-        if isinstance(n_components, Iterable)
-        else []
-    )
-    if not counts:
+    if not (counts := read_counts(n_components)[1]):
         raise ValueError("n_components must list the counts to compare, such as range(1, 9).")
     types = (
         [covariance_type]

@@ -38,6 +38,8 @@ class Traits(NamedTuple):
     can_share_rows: bool = True
     can_share_cores: bool = True
     can_jump: bool = False
+    can_sum_labels: bool = False
+    """Whether it takes the moves that sum the labels out."""
     row_cost: float = 1
     update_cost: float = 1
     """Both relative to EM's."""

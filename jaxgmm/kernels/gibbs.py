@@ -9,8 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxgmm.kernels.algorithm import Algorithm, Info
-from jaxgmm.model import conjugate, hyper
-from jaxgmm.model.family import Family
+from jaxgmm.model import conjugate, hyper, independent
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import Predictive, integrate_out
@@ -116,9 +115,15 @@ class Sweep(Algorithm):
         model: Model,
         learned: Hyper,
         statistics: Statistics,
-        family: Family,
+        old: Parameters,
     ) -> Parameters:
-        components, (of_weights, of_scales) = model.components, variates.log_gammas
+        """`old` gives the family, and independent means, on which the scales' draw depends."""
+        components = independent.given_means(model.components, old.means)
+        of_weights, of_scales = variates.log_gammas
         conditional = conjugate.update(components, learned, statistics)
-        means, whitener = conjugate.draw(components, conditional, of_scales, variates.normals)
-        return components.held(Parameters(model.weights.draw(of_weights), means, whitener, family))
+        unit = model.structure.whitener(conditional.scale)
+        means, whitener = conjugate.draw(components, conditional, unit, of_scales, variates.normals)
+        if components.has_independent_means:
+            means = independent.draw_means(components, statistics, whitener, variates.normals[0])
+        new = Parameters(model.weights.draw(of_weights), means, whitener, old.family)
+        return model.components.held(new)

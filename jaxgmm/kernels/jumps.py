@@ -15,7 +15,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.special import logsumexp
 
-from jaxgmm.model.hyper import log_density, log_normalisers
+from jaxgmm.model.hyper import log_joint
 from jaxgmm.model.hyper_modes import likeliest_own, own_curvatures
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
@@ -33,7 +33,7 @@ Labelling = tuple[Statistics, PyTree]
 
 
 def jump_is_due(target: Target, n_sweeps: Int[Array, ""]) -> Bool[Array, ""]:
-    return np.False_ if target.modes is None else (n_sweeps + 1) % _JUMP_EVERY == 0
+    return np.False_ if target.moves.modes is None else (n_sweeps + 1) % _JUMP_EVERY == 0
 
 
 def maybe_jump(
@@ -44,7 +44,7 @@ def maybe_jump(
     current: Labelling,
     draw_labels: Callable[[random.Key, Parameters], Labelling],
 ) -> tuple[Labelling, Hyper]:
-    if (modes := target.modes) is None:
+    if (modes := target.moves.modes) is None:
         return current, hyper
 
     def jump() -> tuple[Labelling, Hyper]:
@@ -95,10 +95,7 @@ def _with_own_values(
     distances = abs(jnp.log(values) - centres) / widths
     log_proposals = -distances - 2 * jnp.log(1 + jnp.exp(-distances)) - jnp.log(widths)
     hyper = hyper.with_own(unravel(values))
-    log_prior = log_normalisers(structure, prior, hyper).sum() + log_density(
-        structure, prior, hyper
-    )
-    return hyper, log_prior - log_proposals.sum()
+    return hyper, log_joint(structure, prior, hyper) - log_proposals.sum()
 
 
 def _log_importance(
@@ -111,7 +108,7 @@ def _log_importance(
     a sum over all K! labellings.
     """
     model, structure = target.model, target.model.structure
-    assert target.modes is not None
+    assert target.moves.modes is not None
     occupied, size = statistics.counts > 0, len(statistics.counts)
     posterior = model.log_marginal(hyper, statistics)
 
@@ -126,12 +123,8 @@ def _log_importance(
         total = jnp.where(is_one_to_one, jnp.where(occupied, table.max(1), 0).sum(), -jnp.inf)
         return total, ((match == jnp.arange(size)) | ~occupied).all()
 
-    totals, in_order = jax.vmap(under)(target.modes.parameters)
+    totals, in_order = jax.vmap(under)(target.moves.modes.parameters)
     if model.exchangeable is None:
-        # The partition has one labelling for each way to place its clusters among the components.
-        choices = hyper.alive.sum() - jnp.arange(size)
-        posterior += jnp.log(
-            jnp.where(jnp.arange(size) < occupied.sum(), choices, 1).astype(posterior.dtype)
-        ).sum()
+        posterior += model.weights.log_labellings(hyper, statistics.counts)
     # The modes' normalisers are in the user's units, which shifts all of them alike.
-    return posterior - logsumexp(totals - target.modes.log_normalisers), in_order
+    return posterior - logsumexp(totals - target.moves.modes.log_normalisers), in_order

@@ -9,7 +9,7 @@ from jaxgmm.model.model import Model
 from jaxgmm.model.options import Options
 
 LACKS: dict[str, tuple[str, ...]] = {
-    "em": ("a learned concentration",),
+    "em": ("a learned concentration", "an unknown K", "independent means"),
     "blocked": (),
     "collapsed": (
         'family="t"',
@@ -18,8 +18,16 @@ LACKS: dict[str, tuple[str, ...]] = {
         "sample_weight",
         "fixed covariances",
         "rows on several hosts",
+        "an unknown K",
+        "independent means",
     ),
-    "hmc": ('family="t"', "noise=True", "a learned concentration"),
+    "hmc": (
+        'family="t"',
+        "noise=True",
+        "a learned concentration",
+        "an unknown K",
+        "independent means",
+    ),
 }
 _TITLES = {"em": "EM", "collapsed": "Collapsed Gibbs", "hmc": "HMC"}
 _MOST_REPEATS = 8
@@ -57,6 +65,8 @@ def require_options(
         "fixed covariances": "scales" in options.fixed_parts,
         "a learned concentration": prior is not None and prior.concentration is None,
         "rows on several hosts": spans_hosts,
+        "an unknown K": options.counts is not None,
+        "independent means": prior is not None and prior.has_independent_means,
     }
     for feature in filter(present.get, LACKS[method]):
         raise ValueError(f'{_TITLES[method]} cannot take {feature}; method="blocked" can.')

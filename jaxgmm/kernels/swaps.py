@@ -6,6 +6,7 @@ Such a posterior has label-swapped modes of unequal mass, between which Gibbs st
 import jax
 import jax.numpy as jnp
 
+from jaxgmm.model import independent
 from jaxgmm.model.model import Model
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import Statistics
@@ -34,15 +35,20 @@ def random_swap(
 
 
 def choose_swap(
-    key: random.Key, model: Model, hyper: Hyper, statistics: Statistics
+    key: random.Key, model: Model, hyper: Hyper, statistics: Statistics, means: Float[Array, "K D"]
 ) -> Int[Array, " K"] | None:
-    """With the parameters integrated out; they must be drawn afresh in the new order."""
+    """With the parameters integrated out; they must be drawn afresh in the new order.
+
+    Independent means cannot be integrated out, and go along with their rows.
+    """
     if model.exchangeable is None:
         return None
     orders, threshold = random_swap(key, model.exchangeable)
 
     def log_marginal(order: Array) -> Array:
-        return model.log_marginal(hyper.reordered(order), take(statistics, order))
+        given = model._replace(components=independent.given_means(model.components, means[order]))
+        rest = given.log_marginal(hyper.reordered(order), take(statistics, order))
+        return rest + independent.log_prior(model.components, means[order])
 
     current, proposed = jax.vmap(log_marginal)(orders)
     return jnp.where(threshold.astype(current.dtype) < proposed - current, orders[1], orders[0])

@@ -45,9 +45,18 @@ class Components(NamedTuple):
         return self.prior
 
     @property
+    def is_conjugate(self) -> bool:
+        """Whether the parameters can be integrated out."""
+        return self.family.is_conjugate and not self.has_independent_means
+
+    @property
+    def has_independent_means(self) -> bool:
+        return self.prior is not None and self.prior.mean_whitener is not None
+
+    @property
     def has_predictive(self) -> bool:
         """Whether integrating the parameters out leaves a Student-t."""
-        return self.family.is_conjugate and self.fixed.whitener is None
+        return self.is_conjugate and self.fixed.whitener is None
 
     def n_parameters(self, n_components: int) -> int:
         fixed, n_columns = self.fixed, self.size.n_columns

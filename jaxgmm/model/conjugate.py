@@ -64,10 +64,14 @@ def gamma_shapes(
 def draw(
     components: Components,
     conditional: Conditional,
+    unit: Float[Array, "G ..."],
     log_gammas: Float[Array, "G V"],
     normals: tuple[Float[Array, "K D"], Float[Array, "G ..."]],
 ) -> tuple[Float[Array, "K D"], Float[Array, "G ..."]]:
-    """Turn standard variables into a draw of the means and the whitener."""
+    """Turn standard variables into a draw of the means and the whitener.
+
+    `unit` is the whitener of the conditional's scale.
+    """
     structure, whitener = components.structure, components.fixed.whitener
     if whitener is None:
         # A vague prior can give an empty component a variance past the range of floats. Capped
@@ -75,7 +79,7 @@ def draw(
         least = max(0.3 * math.log(jnp.finfo(log_gammas.dtype).tiny), -60)
         chi = jnp.exp(jnp.maximum(log_gammas, least) / 2) * 2**0.5
         # Bartlett's decomposition.
-        whitener = structure.stretch(structure.whitener(conditional.scale), chi, normals[1])
+        whitener = structure.stretch(unit, chi, normals[1])
     spread = jnp.sqrt(conditional.mean_variance)[:, None] * normals[0]
     return conditional.mean + structure.unwhiten(whitener, spread), whitener
 

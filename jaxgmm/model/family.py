@@ -92,6 +92,8 @@ class Family:
     """Sources of rows that have no mean or scale. They follow the K components."""
     move_interval: ClassVar[int] = 0
     """Sweeps for each call of `move`; 0 if it has none."""
+    row_cost: ClassVar[float] = 1
+    """In a sweep, against that of Gaussians."""
     component_fields: ClassVar[tuple[str, ...]] = ()
     """Those that have a value for each component."""
     estimated_fields: ClassVar[tuple[str, ...]] = ()

@@ -12,7 +12,7 @@ from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_sum
-from jaxgmm.numerics.special import log
+from jaxgmm.numerics.special import log, log_gamma
 from jaxgmm.shapes import Array, Bool, Float
 
 
@@ -64,7 +64,9 @@ def gamma_shapes(
         mean_precision = HYPER_SHAPE + _as_mean_precision(hyper, used.astype(dtype)) * n_columns / 2
     if prior.scale_rate is not None:
         n_groups = structure.any_in_group(used).sum(dtype=dtype)
-        scale = jnp.broadcast_to(HYPER_SHAPE + n_groups * hyper.dof / 2, prior.scale_rate.shape)
+        scale = jnp.broadcast_to(
+            prior.shape_of_scale + n_groups * hyper.dof / 2, prior.scale_rate.shape
+        )
     if hyper.factors is not None:
         factors = (
             FACTOR_SHAPE + used.astype(dtype) * hyper.dof * structure.n_variances(n_columns) / 2
@@ -174,12 +176,20 @@ def log_density(structure: Structure, prior: StandardPrior, hyper: Hyper) -> Arr
     values = (hyper.mean_precision, structure.diagonal(hyper.scale) / hyper.dof)
     rates = (prior.mean_precision_rate, prior.scale_rate)
     return sum(
-        _log_gamma_density(HYPER_SHAPE, rate * value).sum()
-        for value, rate in zip(values, rates, strict=True)
+        _log_gamma_density(shape, rate * value).sum()
+        for value, rate, shape in zip(
+            values, rates, (HYPER_SHAPE, prior.shape_of_scale), strict=True
+        )
         if rate is not None
     )
 
 
-def _log_gamma_density(shape: float, value: Array) -> Array:
+def log_joint(structure: Structure, prior: StandardPrior, hyper: Hyper) -> Array:
+    """All that the learned values, as logarithms, add to `conjugate`'s densities."""
+    return log_normalisers(structure, prior, hyper).sum() + log_density(structure, prior, hyper)
+
+
+def _log_gamma_density(shape: Array, value: Array) -> Array:
     """Of the logarithm of a standard Gamma variable."""
-    return shape * jnp.log(value) - value - math.lgamma(shape)
+    constant = math.lgamma(shape) if isinstance(shape, float) else log_gamma(shape)
+    return shape * jnp.log(value) - value - constant

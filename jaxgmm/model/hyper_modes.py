@@ -92,7 +92,7 @@ def log_mass(
     if prior.scale_rate is None:
         return total
     information = _information(structure, prior, hyper, counts)
-    total += len(prior.scale_rate) * _log_width(HYPER_SHAPE + small_sum(information))
+    total += len(prior.scale_rate) * _log_width(prior.shape_of_scale + small_sum(information))
     for curvatures in own_curvatures(structure, prior, hyper, counts):
         total += 0 if curvatures is None else _log_width(curvatures).sum()
     return total + learning.log_normalisers(structure, prior, hyper).sum()
@@ -183,7 +183,9 @@ def _balanced(structure: Structure, prior: StandardPrior, hyper: Hyper, used: Ar
     """Trade the factors against the scale, which only their own priors can tell apart."""
     if hyper.factors is None or prior.scale_rate is None:
         return hyper
-    shapes = FACTOR_SHAPE * used.sum(dtype=hyper.dof.dtype) - HYPER_SHAPE * len(prior.scale_rate)
+    shapes = FACTOR_SHAPE * used.sum(dtype=hyper.dof.dtype) - prior.shape_of_scale * len(
+        prior.scale_rate
+    )
     own = FACTOR_SHAPE * small_sum(jnp.where(used, hyper.factors, 0))
     shared = small_sum(prior.scale_rate * structure.diagonal(hyper.scale)) / hyper.dof
     # The positive root of own t^2 - shapes t - shared, in the form that does not cancel.

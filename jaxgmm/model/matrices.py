@@ -30,6 +30,10 @@ class Matrices(ABC):
         """Multiply by the triangle that has this diagonal, and the entries of `below` under it."""
 
     @abstractmethod
+    def triangle(self, whitener: Array, stretched: Array) -> Array:
+        """The one by which `stretch` takes the first to the second."""
+
+    @abstractmethod
     def outer(self, a: Float[Array, "... D"], b: Float[Array, "... D"]) -> Array: ...
 
     @abstractmethod
@@ -94,6 +98,9 @@ class DenseMatrices(Matrices):
         return linalg.small_matmul(
             jnp.where(is_below[None], below, self.from_diagonal(diagonal)), whitener
         )
+
+    def triangle(self, whitener: Array, stretched: Array) -> Array:
+        return linalg.small_matmul(stretched, self.root(whitener))
 
     def outer(self, a: Array, b: Array) -> Array:
         return a[..., :, None] * b[..., None, :]
@@ -167,6 +174,9 @@ class DiagonalMatrices(Matrices):
 
     def stretch(self, whitener: Array, diagonal: Array, below: Array) -> Array:
         return diagonal * whitener
+
+    def triangle(self, whitener: Array, stretched: Array) -> Array:
+        return stretched / whitener
 
     def outer(self, a: Array, b: Array) -> Array:
         return a * b

@@ -11,6 +11,7 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper, StandardPrior
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.structures import Structure
+from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.model.weights import Dirichlet
 from jaxgmm.shapes import Array, Float, Int
 
@@ -37,6 +38,11 @@ class Model(NamedTuple):
     @property
     def n_columns(self) -> int:
         return self.components.size.n_columns
+
+    @property
+    def learns_count(self) -> bool:
+        """Whether `n_components` is only the most that there can be."""
+        return isinstance(self.weights, UnknownCount)
 
     @property
     def first_hyper(self) -> Hyper:

@@ -1,7 +1,8 @@
 """A model as the user states it, and the `Model` that this gives for a table."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from jaxgmm.model.parameters import standard_parameters
 from jaxgmm.model.prior import Prior, check_shapes
 from jaxgmm.model.standard_prior import NO_CONCENTRATION, complete_prior, first_concentration
 from jaxgmm.model.structures import STRUCTURES, Structure
+from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.model.weights import Dirichlet
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
@@ -36,6 +38,8 @@ class Options:
     prior: Prior | None = None
     fixed: Mapping[str, Any] | None = None
     reg_covar: Any = None
+    counts: tuple[int, ...] | None = field(default=None, repr=False)
+    """The possible numbers of components, if that is unknown; `n_components` is the largest."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
@@ -46,6 +50,13 @@ class Options:
             raise TypeError(f"prior must be a jaxgmm.Prior, not {self.prior!r}.{hint}")
         if not isinstance(self.fixed, Mapping | None) or not set(self.fixed or {}) <= set(known):
             raise ValueError(f"fixed must be a dict with any of {known}, not {self.fixed!r}.")
+        if self.counts and self.fixed:
+            raise ValueError("fixed needs one number of components, and not a range.")
+        prior = self.prior
+        if self.counts and prior and (prior.concentration is None or self._prior_by_component()):
+            raise ValueError(
+                "To serve every K, the prior must have one concentration and one mean."
+            )
 
     @property
     def structure(self) -> Structure:
@@ -79,8 +90,10 @@ class Options:
         if (prior := self.prior) is None:
             return self
         check_shapes(prior, self.structure, self.n_components, len(is_dropped))
-        mean = prior.mean[..., ~is_dropped] if np.ndim(prior.mean) else prior.mean
-        return replace(self, prior=replace(prior, mean=mean))
+        kept, spread = np.flatnonzero(~is_dropped), prior.mean_covariance
+        mean = prior.mean[..., kept] if np.ndim(prior.mean) else prior.mean
+        spread = spread[np.ix_(*[kept] * spread.ndim)] if np.ndim(spread) else spread
+        return replace(self, prior=replace(prior, mean=mean, mean_covariance=spread))
 
     def require_possible(self, n_rows: float, n_columns: int) -> None:
         """Refuse at once a model that is past the stated limits."""
@@ -109,14 +122,15 @@ class Options:
         weights, prior = Dirichlet(None, None, held.log_weights), None
         if self.prior is not None:
             n_alive = n_alive or count
-            prior = complete_prior(self.prior, structure, n_alive, columns, parts)
+            least = self.counts[0] if self.counts else n_alive
+            prior = complete_prior(self.prior, structure, n_alive, least, columns, parts)
             first, spare = first_concentration(self.prior, n_alive), np.arange(count) % n_alive
             prior = prior._replace(mean=prior.mean[spare], initial=prior.initial.reordered(spare))
             is_learned = self.prior.concentration is None and "weights" not in parts
-            weights = weights._replace(
-                concentration=np.pad(first, (0, count - n_alive), constant_values=NO_CONCENTRATION),
-                rate=1 / first[0] if is_learned else None,
-            )
+            first = np.pad(first, (0, count - n_alive), constant_values=NO_CONCENTRATION)
+            weights = Dirichlet(first, 1 / first[0] if is_learned else None, held.log_weights)
+            if self.counts:
+                weights = UnknownCount(first, None, None, np.isin(1 + spare, self.counts))
         components = Components(size, structure, family, prior, fixed, self._ridge(units))
         # Components take their family's values along when they change places.
         own = [values for name, values in fixed.family.items() if name in kind.component_fields]
@@ -149,6 +163,16 @@ class Options:
             return []
         values = np.atleast_1d(self.prior.concentration), np.atleast_2d(self.prior.mean)
         return [value for value in values if len(value) > 1]
+
+
+def read_counts(n_components: Any) -> tuple[int, tuple[int, ...] | None]:
+    """The largest number of components, and all of them if several were listed."""
+    if isinstance(n_components, str | bytes) or not np.iterable(n_components):
+        return as_count(n_components, "n_components"), None
+    listed = islice(n_components, MOST_COMPONENTS + 1)
+    if not (counts := tuple(sorted({as_count(k, "n_components") for k in listed}))):
+        raise ValueError("n_components lists no count; give a range such as range(1, 9).")
+    return counts[-1], counts
 
 
 def find_exchangeable(

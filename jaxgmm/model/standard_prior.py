@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.data.columns import Columns
+from jaxgmm.data.units import Units
 from jaxgmm.model.parameters import standard_scales
-from jaxgmm.model.prior import Prior, check_shapes
+from jaxgmm.model.prior import Prior, RichardsonGreen, check_shapes
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import namespace, take
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
@@ -78,15 +79,85 @@ class StandardPrior(NamedTuple):
     rounding: Rounding | None
     scale_floor: Float[Array, " D"] | None = None
     """Where the prior on the scale is cut off, in runs that were saved in format 1."""
+    scale_shape: Float[Array, ""] | None = None
+    """Of the scale's Gamma prior, if it is not the usual one."""
+    mean_whitener: Float[Array, "1 ..."] | None = None
+    """Of the means' covariance, if they are independent of the scales. The mean precision then
+    gives only a conjugate stand-in, for the search and for proposals."""
+
+    @property
+    def shape_of_scale(self) -> Array:
+        return HYPER_SHAPE if self.scale_shape is None else self.scale_shape
 
 
 def complete_prior(
-    prior: Prior, structure: Structure, n_components: int, columns: Columns, fixed: Container[str]
+    prior: Prior,
+    structure: Structure,
+    n_components: int,
+    n_expected: int,
+    columns: Columns,
+    fixed: Container[str],
 ) -> StandardPrior:
-    """Fill in the defaults and convert the units."""
+    """Fill in the defaults, for about `n_expected` clusters, and convert the units."""
+    units = columns.units
+    check_shapes(prior, structure, n_components, len(units.scale))
+    if isinstance(prior, RichardsonGreen):
+        standard = _richardson_green(structure, n_components, columns, "scales" not in fixed)
+        spread = _dense(_ranges(columns) ** 2 * units.scale**2, units)
+    else:
+        standard = _conjugate(prior, structure, n_components, n_expected, columns, fixed)
+        spread = _dense(prior.mean_covariance, units) if prior.has_independent_means else None
+    if spread is None or "means" in fixed:
+        return standard
+    form, initial = structure.of_columns(), standard.initial
+    spread = standard_scales(form, units, spread[None])
+    ratios = structure.diagonal(initial.scale) / initial.dof / form.diagonal(spread[0])
+    return standard._replace(
+        initial=initial._replace(mean_precision=ratios.min()),
+        mean_precision_rate=None,
+        mean_whitener=form.whitener(spread),
+    )
+
+
+def _richardson_green(
+    structure: Structure, n_components: int, columns: Columns, learns_scale: bool
+) -> StandardPrior:
+    """Their b is half of the scale. Each variance given the other columns has their prior."""
+    xp, n_columns = namespace(columns), len(columns.mean)
+    dof = np.float64(structure.width(n_columns) + 3)
+    squares = structure.average_columns(_ranges(columns) ** 2)
+    scale = structure.from_diagonal(squares / 25)
+    return StandardPrior(
+        mean=xp.broadcast_to(columns.least + columns.extent / 2, (n_components, n_columns)),
+        initial=Hyper(None, np.float64(1), scale, dof),
+        mean_precision_rate=None,
+        scale_rate=5 * dof / squares if learns_scale else None,
+        most_spare_dof=None,
+        rounding=None,
+        scale_shape=np.float64(0.2),
+    )
+
+
+def _ranges(columns: Columns) -> Float[Array, " D"]:
+    return namespace(columns).where(columns.extent > 0, columns.extent, 1)
+
+
+def _dense(given: Array, units: Units) -> Float[Array, "D D"]:
+    """From a number, a diagonal or a matrix."""
+    identity = np.eye(len(units.scale))
+    return given if np.ndim(given) == 2 else identity * namespace(given).reshape(given, (1, -1))
+
+
+def _conjugate(
+    prior: Prior,
+    structure: Structure,
+    n_components: int,
+    n_expected: int,
+    columns: Columns,
+    fixed: Container[str],
+) -> StandardPrior:
     xp, units = namespace(columns), columns.units
     n_columns = len(units.scale)
-    check_shapes(prior, structure, n_components, n_columns)
     learns_scale = prior.scale is None and "scales" not in fixed
     learns_dof = learns_scale and prior.dof is None
     width = structure.width(n_columns)
@@ -99,15 +170,14 @@ def complete_prior(
         widths = xp.where(columns.width > 0, columns.width, xp.inf)
         is_vast = xp is np and (columns.extent * _RELATIVE_ROUNDING > 0.1 * widths).any()
         rounding = Rounding(columns.intervals**2 / 12, _RELATIVE_ROUNDING if is_vast else None)
-        typical = columns.variance / n_components ** (2 / n_columns) + rounding.variance
+        typical = columns.variance / n_expected ** (2 / n_columns) + rounding.variance
         typical = structure.average_columns(typical)
         scale, scale_rate = structure.from_diagonal(dof * typical), HYPER_SHAPE / typical
         if not structure.is_tied:
             factors = np.ones(n_components)
     else:
         given = units.scale**2 if prior.scale is None else prior.scale  # unread if they are fixed
-        dense = given if np.ndim(given) == 2 else given * np.eye(n_columns)
-        scale = standard_scales(structure, units, dense)
+        scale = standard_scales(structure, units, _dense(given, units))
     learned = prior.mean_precision is None and "means" not in fixed
     mean_precision: Array = np.float64(prior.mean_precision or _TYPICAL_MEAN_PRECISION)
     if learned and learns_scale:  # so that one far component does not loosen the rest

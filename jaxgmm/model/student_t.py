@@ -39,6 +39,7 @@ class StudentT(Family):
 
     is_conjugate = has_gaussian_components = False
     move_interval = 4  # which leaves them mixing about half as well as the scales
+    row_cost = 4
     component_fields: ClassVar[tuple[str, ...]] = ("degrees_of_freedom",)
     estimated_fields: ClassVar[tuple[str, ...]] = ("degrees_of_freedom",)
 

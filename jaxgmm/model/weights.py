@@ -1,6 +1,6 @@
 """The components' weights under a Dirichlet prior. Another model of them has these methods too."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from jaxgmm.numerics.special import digamma, log, log_gamma
 from jaxgmm.shapes import Array, Float
 
 
-class Dirichlet(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dirichlet:
     """Methods take the current concentration, since a sampler may learn it."""
 
     concentration: Float[Array, " K"] | None
@@ -73,6 +75,16 @@ class Dirichlet(NamedTuple):
         bases, rises = (jnp.append(values, values.sum()) for values in (concentration, counts))
         before, after = log_gamma(jnp.stack([bases, bases + rises]))
         return (after - before)[:-1].sum() - (after - before)[-1]
+
+    def log_labellings(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
+        """What turns `log_marginal` into the probability of the labels' partition, which has one
+        labelling for each way to place its clusters among exchangeable components."""
+        places = jnp.arange(len(counts))
+        choices = jnp.where(places < (counts > 0).sum(), hyper.alive.sum() - places, 1)
+        return jnp.log(choices.astype(counts.dtype)).sum()
+
+    def for_search(self) -> "Dirichlet":
+        return self
 
     def learn(self, key: random.Key, hyper: Hyper, counts: Float[Array, " K"]) -> Hyper:
         """A Metropolis step on the concentration's logarithm, with the weights integrated out."""

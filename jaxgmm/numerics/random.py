@@ -53,6 +53,8 @@ class Sibling(enum.IntEnum):
     FAMILY_MOVE = 2
     MULTIPLIERS = 3
     NOISE = 4
+    MARGINAL = 5
+    TRIAL = 6
 
 
 def threefry(key: Sequence[Array] | Array, left: Array, right: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,18 +26,33 @@ _SEAL_SIZE = len(_SEAL) + 8
 _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
 
 
-def write(path: str | os.PathLike, header: dict[str, Any], tree: dict[str, Any]) -> None:
-    """Nested dicts and lists become arrays with names such as ``draws/occupied``."""
+def locate(path: str | os.PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(
             f"Cannot save to {path}: the folder {target.parent} does not exist."
         )
+    return target
+
+
+def remove_unfinished(target: Path) -> None:
+    """What writes to it left behind when their process was killed."""
+    for leftover in target.parent.glob(_temporary_name(target, "*")):
+        leftover.unlink(missing_ok=True)
+
+
+def _temporary_name(target: Path, token: str) -> str:
+    return f".jaxgmm-{sha256(os.fsencode(target.name)).hexdigest()[:16]}-{token}.tmp"
+
+
+def write(path: str | os.PathLike, header: dict[str, Any], tree: dict[str, Any]) -> None:
+    """Nested dicts and lists become arrays with names such as ``draws/occupied``."""
+    target = locate(path)
     arrays: dict[str, Any] = dict(_flatten("", tree))
     arrays["header"] = np.array(
         json.dumps({"format": "jaxgmm", "version": FORMAT_VERSION, **header})
     )
-    temporary = target.with_name(f".jaxgmm-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(_temporary_name(target, secrets.token_hex(8)))
     old = target.stat() if target.exists() else None
     # Private until it has the old file's group, as whoever opens a file keeps that access.
     mode = 0o666 if old is None else old.st_mode & stat.S_IRWXU

@@ -284,9 +284,13 @@ class Distribution:
         ----------
         path : str or path
         """
+        archive.write(path, *self.saved_form())
+
+    def saved_form(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The header and the arrays that `save` writes."""
         settings, arrays = self._contents()
         names = {"columns": self.columns or self._stand_ins, "named": self.columns is not None}
-        archive.write(path, {"kind": self.kind, **names, **settings}, arrays)
+        return {"kind": self.kind, **names, **settings}, arrays
 
     def read_rows(self, x: Any) -> Float[NDArray, "N D"]:
         """`x` as an array with the model's columns, in their order."""

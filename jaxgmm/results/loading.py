@@ -84,4 +84,10 @@ def _posterior(
         rows = rows.of_columns(np.flatnonzero(~redundant.is_dropped))
     facts = header["n_rows"], header["total_weight"], header["dtype"], None, redundant
     run = Run(sweep, options, model, columns, table, rows, rows, *facts)
-    return Posterior(run, schema.trace_of(method, sweep.state_type, header["thin"]).restore(tree))
+    trace = schema.trace_of(method, sweep.state_type, header["thin"]).restore(tree)
+    if not trace.n_draws:
+        raise ValueError(
+            "This checkpoint was saved during the warm-up, and holds no draws yet. "
+            "Repeat the call to gm.sample, which carries on from it."
+        )
+    return Posterior(run, trace)

@@ -10,6 +10,7 @@ from jaxgmm.data import validation
 from jaxgmm.data.reading import own_names, part_in_column_order, read_names
 from jaxgmm.results import text
 from jaxgmm.results.distribution import Distribution, read_only
+from jaxgmm.shapes import Bool, NDArray
 
 _SHOWN_COMPONENTS, _SHOWN_COLUMNS = 12, 4
 
@@ -129,3 +130,30 @@ def mixture_of(ensemble: Ensemble, columns: tuple[str, ...] | None) -> Mixture:
     mixture = Mixture.__new__(Mixture)
     Distribution.__init__(mixture, ensemble, columns)
     return mixture
+
+
+def average_of(
+    ensemble: Ensemble, occupied: Bool[NDArray, "... K"], columns: tuple[str, ...] | None
+) -> Mixture:
+    """The mean parameters of aligned mixtures, over those in which each component holds rows."""
+    axes = tuple(range(len(ensemble.shape)))
+    used = occupied | ~occupied.any(axes)
+    means = ensemble.means().mean(axes, where=used[..., None])
+    used |= ensemble.structure.is_tied
+    n_pieces = ensemble.parameters.means.size * ensemble.n_columns // 2**22 + 1
+    total = sum(
+        ensemble.pick(part).scales().sum(0, where=ensemble.gather(used, part)[..., None, None])
+        for part in np.array_split(np.arange(ensemble.size), n_pieces)
+    )
+    family = ensemble.parameters.family
+    weights = ensemble.weights().mean(axes)
+    return Mixture(
+        weights * np.mean(family.component_share) / weights.sum(),
+        means,
+        scales=total / used.sum(axes)[:, None, None],
+        **{
+            name: np.mean(values, axes)
+            for name, values in family.user_values(ensemble.units).items()
+        },
+        columns=columns,
+    )

@@ -3,36 +3,43 @@
 import warnings
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
 from jaxgmm.analysis import criteria, partitions
-from jaxgmm.analysis.alignment import find_orders
-from jaxgmm.analysis.convergence import assess
+from jaxgmm.analysis.alignment import find_cluster_orders, find_orders
+from jaxgmm.analysis.convergence import Convergence
 from jaxgmm.analysis.diagnosis import ConvergenceWarning, Diagnosis, diagnose, quick_faults
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.quantities import Quantity, component_quantities, density_probes
+from jaxgmm.analysis.quantities import (
+    Quantity,
+    component_quantities,
+    density_probes,
+    only_where,
+    read_quantities,
+)
 from jaxgmm.data.validation import as_choice, as_count
 from jaxgmm.kernels.gibbs import Sweep, Transition
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.results import arviz_export, schema
 from jaxgmm.results.distribution import read_only
-from jaxgmm.results.mixture import Mixture, mixture_of
+from jaxgmm.results.mixture import Mixture, average_of, mixture_of
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.summary import (
-    Row,
     Summary,
+    describe_counts,
     describe_occupancy,
     describe_prior,
     describe_reading,
+    measure,
 )
 from jaxgmm.runs.methods import prior_function
-from jaxgmm.runs.sampling import Trace, resume_sampling
+from jaxgmm.runs.sampling import resume_sampling
+from jaxgmm.runs.trace import Latest, Trace
 from jaxgmm.runtime.run import Run
-from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 
@@ -59,10 +66,25 @@ class Posterior(Mixtures):
     def covariance_type(self) -> str:
         return self._ensemble.structure.name
 
+    @property
+    def thin(self) -> int:
+        """Steps for each kept draw."""
+        return self._trace.thin
+
+    @property
+    def n_warmup(self) -> int:
+        """Steps that each chain discarded first."""
+        return int(self._trace.checkpoint.step) - self.n_draws * self.thin
+
     @cached_property
     def log_likelihood(self) -> Float[NDArray, "C S"]:
         """Total over the rows at each draw, with unknown labels summed out."""
         return read_only(self._trace.draws.log_likelihood + self._run.log_likelihood_offset)
+
+    @cached_property
+    def n_components_drawn(self) -> Int[NDArray, "C S"]:
+        """K in each draw, counting empty components. It varies if a range was given."""
+        return read_only(self._trace.draws.parameters.alive.sum(-1))
 
     @cached_property
     def n_occupied(self) -> Int[NDArray, "C S"]:
@@ -105,6 +127,23 @@ class Posterior(Mixtures):
         """
         return self._summary
 
+    def summarise(self, values: Any) -> Summary:
+        """Intervals, R-hat and effective sample sizes for functions of the parameters.
+
+        Parameters
+        ----------
+        values : array of shape (chains, draws, ...), or dict of them by name
+            Such as ``{"gap": post.means[..., 1, :] - post.means[..., 0, :]}``. NaN marks a draw
+            to leave out.
+
+        Returns
+        -------
+        Summary
+        """
+        quantities = read_quantities(values, self._ensemble.shape)
+        convergences, rows = measure(quantities, self._start_order)
+        return Summary(repr(self), rows, [], self._diagnosed(convergences, list(rows)))
+
     def quantities(self) -> Any:
         """Iterate over the summary's quantities; each has a `name` and `draws` by chain.
 
@@ -112,32 +151,31 @@ class Posterior(Mixtures):
         -------
         iterator of Quantity
         """
-        shown = np.flatnonzero(self.occupied.mean((0, 1)) >= 0.5).tolist()
+        shown = np.flatnonzero(self._usually_occupied).tolist()
         own = component_quantities(self._aligned, self.occupied, self.column_labels, shown)
-        return chain([Quantity("log_likelihood", self.log_likelihood)], own)
+        if self._run.model.learns_count:
+            own = (q if q.component is None else only_where(q, self._is_typical) for q in own)
+        return chain(self._label_free, own)
 
     def average(self) -> Mixture:
         """The mixture of the mean parameters, over the draws in which each component holds rows.
+
+        For an unknown K, it has the likeliest number of clusters, and describes those draws.
 
         Returns
         -------
         Mixture
         """
-        ensemble, used = self._aligned, self.occupied | ~self.occupied.any((0, 1))
-        means = self.means.mean((0, 1), where=used[..., None])
-        used |= ensemble.structure.is_tied
-        n_pieces = ensemble.parameters.means.size * self.n_features // 2**22 + 1
-        total = sum(
-            ensemble.pick(part).scales().sum(0, where=ensemble.gather(used, part)[..., None, None])
-            for part in np.array_split(np.arange(ensemble.size), n_pieces)
-        )
-        return Mixture(
-            self.weights.mean((0, 1)),
-            means,
-            scales=total / used.sum((0, 1))[:, None, None],
-            **{name: values.mean((0, 1)) for name, values in self.family_values.items()},
-            columns=self.columns,
-        )
+        ensemble, occupied = self._aligned, self.occupied
+        if self._run.model.learns_count:
+            ensemble, occupied = (
+                ensemble.pick(np.flatnonzero(self._is_typical)),
+                occupied[self._is_typical],
+            )
+            clusters = np.flatnonzero(self._usually_occupied)
+            ensemble = ensemble.of_components(np.tile(clusters, (ensemble.size, 1)))
+            occupied = occupied[:, clusters]
+        return average_of(ensemble, occupied, self.columns)
 
     def draw(self, chain: int, index: int) -> Mixture:
         """One draw of one chain.
@@ -232,24 +270,31 @@ class Posterior(Mixtures):
         -------
         Posterior
         """
-        n_draws = as_count(n_draws, "n_draws")
-        trace = resume_sampling(self._run, self._trace, n_draws, progress)
+        n_draws, latest = as_count(n_draws, "n_draws"), Latest()
+        try:
+            trace = resume_sampling(self._run, self._trace, n_draws, progress, latest.report)
+        except KeyboardInterrupt:
+            trace = latest.with_draws() or self._trace
+            if trace.n_draws == self.n_draws:
+                raise
         return Posterior(self._run, trace).checked(self.n_draws + n_draws)
 
     def plain_faults(self) -> list[str]:
         """What a cheap look shows to be wrong; `diagnose` looks at everything."""
         return quick_faults(self._trace.draws, self._n_parameters, self._trace.agreement)
 
-    def checked(self, n_wanted: int) -> Self:
+    def checked(self, n_wanted: int, stacklevel: int = 3) -> Self:
         """Warn of an interruption, and of whatever a cheap look shows to be wrong."""
         if self.n_draws < n_wanted:
             message = (
                 f"Interrupted after {self.n_draws:,} of {n_wanted:,} draws. "
                 f"resume({n_wanted - self.n_draws}) finishes the run."
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
         if faults := self.plain_faults():
-            warnings.warn(" ".join(faults) + " See diagnose().", ConvergenceWarning, stacklevel=3)
+            warnings.warn(
+                " ".join(faults) + " See diagnose().", ConvergenceWarning, stacklevel=stacklevel
+            )
         return self
 
     def __repr__(self) -> str:
@@ -262,7 +307,38 @@ class Posterior(Mixtures):
 
     @property
     def _n_parameters(self) -> int:
-        return self._run.model.n_parameters(self.n_components)
+        return self._run.model.n_parameters(int(self.n_components_drawn.mean().round()))
+
+    @property
+    def _label_free(self) -> list[Quantity]:
+        counts = {"n_components": self.n_components_drawn, "n_occupied": self.n_occupied}
+        values = {"log_likelihood": self.log_likelihood} | (
+            counts if self._run.model.learns_count else {}
+        )
+        return [Quantity(name, draws.astype(float)) for name, draws in values.items()]
+
+    @cached_property
+    def _is_typical(self) -> Bool[NDArray, "C S"]:
+        """The draws whose components are described: for an unknown K, those with the likeliest
+        number of clusters."""
+        is_likeliest = self.n_occupied == np.bincount(self.n_occupied.ravel()).argmax()
+        return is_likeliest | (not self._run.model.learns_count)
+
+    @property
+    def _usually_occupied(self) -> Bool[NDArray, " K"]:
+        return self.occupied[self._is_typical].mean(0) >= 0.5
+
+    @property
+    def _start_order(self) -> Int[NDArray, " C"]:
+        agreement = self._trace.agreement
+        return np.arange(self.n_chains) if agreement is None else agreement.order
+
+    def _diagnosed(self, convergences: dict[str, Convergence], label_free: list[str]) -> Diagnosis:
+        trace = self._trace
+        return diagnose(convergences, label_free, trace.draws, self._n_parameters, trace.agreement)
+
+    def _size(self) -> str:
+        return "up to " * self._run.model.learns_count + super()._size()
 
     @property
     def _transition(self) -> Transition:
@@ -277,6 +353,10 @@ class Posterior(Mixtures):
         if len(set(exchangeable)) == self.n_components:
             return None
         occupied = self._trace.draws.occupied
+        if self._run.model.learns_count:
+            return find_cluster_orders(
+                self._narrow, occupied, self.log_likelihood, self._is_typical
+            )
         return find_orders(
             self._narrow, occupied, self.log_likelihood, exchangeable, self._trace.init
         )
@@ -290,22 +370,13 @@ class Posterior(Mixtures):
     @cached_property
     def _summary(self) -> Summary:
         run, trace = self._run, self._trace
-        order = np.arange(self.n_chains) if trace.agreement is None else trace.agreement.order
         probes = density_probes(self._narrow, run.overview.values)
-
-        def measure(quantity: Quantity) -> tuple:
-            convergence = assess(quantity.draws, order)
-            return quantity.name, convergence, Row.of(quantity, convergence)
-
-        pending, measured = chain(probes, self.quantities()), []
-        while batch := list(islice(pending, 2 * cpu_count())):
-            measured += in_threads(measure, batch, cpu_count())
-        label_free = ["log_likelihood", *(probe.name for probe in probes)]
-        convergences = {name: convergence for name, convergence, _ in measured}
-        diagnosis = diagnose(
-            convergences, label_free, trace.draws, self._n_parameters, trace.agreement
-        )
-        notes = describe_occupancy(self.occupied)
+        convergences, rows = measure(chain(probes, self.quantities()), self._start_order)
+        diagnosis = self._diagnosed(convergences, [q.name for q in probes + self._label_free])
+        if run.model.learns_count:
+            notes = describe_counts(self.n_components_drawn, self.n_occupied, self.n_components)
+        else:
+            notes = describe_occupancy(self.occupied)
         if prior_function(run) is not None:
             notes.append("Prior: a NumPyro function.")
         else:
@@ -313,9 +384,7 @@ class Posterior(Mixtures):
                 describe_prior(run.model, run.columns.units, trace.checkpoint.states.hyper)
             )
         notes += describe_reading(run, self.column_labels)
-        return Summary(
-            repr(self), {name: row for name, _, row in measured[len(probes) :]}, notes, diagnosis
-        )
+        return Summary(repr(self), dict(list(rows.items())[len(probes) :]), notes, diagnosis)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         run = self._run

@@ -13,6 +13,7 @@ import numpy as np
 from jaxgmm.data.columns import Columns
 from jaxgmm.data.units import Units
 from jaxgmm.kernels.gibbs import Draw, Transition
+from jaxgmm.kernels.marginal.move import Tally
 from jaxgmm.model.components import Components, Fixed, Size
 from jaxgmm.model.families import type_with_fields
 from jaxgmm.model.family import Family
@@ -21,10 +22,12 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.standard_prior import Hyper, Rounding, StandardPrior
+from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.structures import Structure
-from jaxgmm.model.target import Modes
+from jaxgmm.model.target import Laplace, Marginal, Modes
+from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.model.weights import Dirichlet
-from jaxgmm.runs.sampling import Trace
+from jaxgmm.runs.trace import Trace
 from jaxgmm.runtime.driver import Checkpoint
 from jaxgmm.search.chains import Agreement
 
@@ -105,7 +108,7 @@ _PRIOR = Folder(
         "initial": ("initial", _LEARNED),
         "rounding": ("rounding", Folder(Rounding, _same("variance", "relative"))),
         **_same("mean", "mean_precision_rate", "scale_rate"),
-        **_same("most_spare_dof", "scale_floor"),
+        **_same("most_spare_dof", "scale_floor", "scale_shape", "mean_whitener"),
     },
 )
 
@@ -123,7 +126,10 @@ _DRAWS = Folder(
     },
 )
 _STATES = {
-    "blocked": _same("n_sweeps"),
+    "blocked": {
+        "tally": ("tally", Folder(Tally, _same("acceptance", "squared_distance"))),
+        **_same("n_sweeps"),
+    },
     "collapsed": _same("n_sweeps", "labels", "counts"),
     "hmc": {
         "anchor": ("anchor", PARAMETERS),
@@ -132,6 +138,24 @@ _STATES = {
     },
 }
 _MODES = Folder(Modes, {"parameters": ("parameters", PARAMETERS), **_same("log_normalisers")})
+_LAPLACE = Folder(
+    Laplace,
+    {
+        "statistics": (
+            "statistics",
+            Folder(Statistics, _same("counts", "masses", "means", "scatter")),
+        ),
+        "learned": ("hyper", _LEARNED),
+        **_same("peaks", "centre", "directions", "sds"),
+    },
+)
+_MARGINAL = Folder(
+    Marginal,
+    {
+        "approximations": ("approximations", _LAPLACE),
+        **_same("shares", "interval", "n_kinds", "step_size", "n_leapfrog"),
+    },
+)
 
 _OPTIONS: dict[str, Any] = {"keep_students": "keeps_predictive"}
 OPTIONS = {
@@ -167,6 +191,8 @@ def trace_of(method: str, state_type: type, thin: int) -> Folder:
             "search": ("agreement", Folder(Agreement, _same("n_searches", "n_agreeing", "order"))),
             "modes": ("modes", _MODES),
             "init": ("init", PARAMETERS),
+            "marginal": ("marginal", _MARGINAL),
+            **_same("warm_at", "work"),
         },
     )
 
@@ -185,6 +211,7 @@ def store_model(model: Model, columns: Columns) -> dict[str, Any]:
         },
         "family": _store_family(model.components.family),
         "exchangeable": model.exchangeable,
+        "possible_counts": weights.is_possible if isinstance(weights, UnknownCount) else None,
     }
 
 
@@ -195,6 +222,8 @@ def restore_model(stored: dict[str, Any], structure: Structure) -> tuple[Model, 
         stored["prior"].get("concentration_rate"),
         held.get("log_weights"),
     )
+    if "possible_counts" in stored:
+        weights = UnknownCount(weights.concentration, None, None, stored["possible_counts"])
     components = Components(
         Size(*prior.mean.shape),
         structure,

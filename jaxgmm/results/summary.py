@@ -1,23 +1,25 @@
 """A posterior as a table, in text and HTML."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
-from itertools import compress
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.analysis.convergence import Convergence
+from jaxgmm.analysis.convergence import Convergence, assess
 from jaxgmm.analysis.diagnosis import Diagnosis
 from jaxgmm.analysis.quantities import Quantity
 from jaxgmm.data.units import Units
 from jaxgmm.model.model import Model
 from jaxgmm.model.standard_prior import Hyper
+from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.results import text
 from jaxgmm.runtime.run import Run
-from jaxgmm.shapes import Bool, NDArray
+from jaxgmm.runtime.threads import cpu_count, in_threads
+from jaxgmm.shapes import Bool, Int, NDArray
 
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
 _SHOWN_ROWS = 120
@@ -39,6 +41,7 @@ class Row(NamedTuple):
         if quantity.meaningful is not None and not quantity.meaningful.all():
             draws = draws[quantity.meaningful]
             mcse = draws.std() / np.sqrt(convergence.ess_bulk * quantity.meaningful.mean())
+        draws = draws[~np.isnan(draws)]
         sd = draws.std(ddof=1) if np.ptp(draws) else 0.0
         quantiles = tuple(np.quantile(draws, QUANTILES).tolist())
         return cls(
@@ -130,6 +133,12 @@ def describe_prior(model: Model, units: Units, reached: Hyper) -> str:
     def collapsed(values: np.ndarray) -> np.ndarray:
         return values[0] if (values == values[0]).all() else values
 
+    def in_units(matrix: np.ndarray) -> np.ndarray:
+        if np.count_nonzero(matrix) == len(matrix):
+            return structure.diagonal(matrix) * units.scale**2
+        return matrix * np.outer(units.scale, units.scale)
+
+    centre = shown("mean", collapsed(units.restore(prior.mean)))
     if reached.factors is not None:  # only its products with the factors mean anything
         usual = np.exp(np.log(reached.factors).mean(1))
         reached = reached._replace(scale=reached.scale * structure.expand(usual))
@@ -137,21 +146,26 @@ def describe_prior(model: Model, units: Units, reached: Hyper) -> str:
     parts = ["fixed weights"]
     if model.weights.fixed is None:
         parts = [shown("concentration", collapsed(concentration), model.weights.rate)]
-    if fixed.means is None:
+    if isinstance(model.weights, UnknownCount):
+        counts = 1 + np.flatnonzero(model.weights.is_possible)
+        listed = text.listing(list(map(str, counts)))
+        listed = f"{counts[0]} to {counts[-1]}" if np.ptp(counts) == len(counts) - 1 else listed
+        parts = [f"K uniform on {listed}", shown("concentration", model.weights.concentration[0])]
+    if fixed.means is not None:
+        parts.append("fixed means")
+    elif prior.mean_whitener is None:
         parts += [
-            shown("mean", collapsed(units.restore(prior.mean))),
+            centre,
             shown("mean_precision", np.median(mean_precision), prior.mean_precision_rate),
         ]
     else:
-        parts.append("fixed means")
+        spread = structure.of_columns().covariance(prior.mean_whitener)[0]
+        parts += [centre, shown("mean_covariance", in_units(spread))]
     if fixed.whitener is None:
-        is_diagonal = np.count_nonzero(scale) == len(scale)
-        scale = (
-            structure.diagonal(scale) * units.scale**2
-            if is_diagonal
-            else scale * np.outer(units.scale, units.scale)
-        )
-        parts += [shown("dof", dof, prior.most_spare_dof), shown("scale", scale, prior.scale_rate)]
+        parts += [
+            shown("dof", dof, prior.most_spare_dof),
+            shown("scale", in_units(scale), prior.scale_rate),
+        ]
         parts[-1] += " with a factor for each component" * (reached.factors is not None)
     else:
         parts.append(
@@ -182,13 +196,45 @@ def describe_occupancy(occupied: Bool[NDArray, "C S K"]) -> list[str]:
     """A note, unless every component holds rows in every draw."""
     if occupied.all():
         return []
-    sizes = occupied.sum(-1).ravel()
-    shares = np.bincount(sizes) / len(sizes)
-    counts = ", ".join(f"{size} in {shares[size]:.0%}" for size in np.flatnonzero(shares >= 0.005))
     note = (
-        f"Occupied components: {counts} of draws. "
+        f"Occupied components: {_shares(occupied.sum(-1))} of draws. "
         "Means and sds describe the draws in which their component holds rows."
     )
     if hidden := int((occupied.mean((0, 1)) < 0.5).sum()):
         note += f" Left out as usually empty: {text.count(hidden, 'component')}."
     return [note]
+
+
+def describe_counts(
+    drawn: Int[NDArray, "C S"], n_occupied: Int[NDArray, "C S"], most: int
+) -> list[str]:
+    """Notes for an unknown K."""
+    likeliest = int(np.bincount(n_occupied.ravel()).argmax())
+    notes = [
+        f"K, counting empty components: {_shares(drawn, 1)} of draws.",
+        f"Clusters, which hold rows: {_shares(n_occupied, 1)} of draws. The table describes the "
+        f"components in the draws with {text.count(likeliest, 'cluster')}.",
+    ]
+    if (drawn == most).mean() > 0.01:
+        notes.append(f"K often reaches its limit of {most}; a wider range may change the answer.")
+    return notes
+
+
+def _shares(counts: Int[NDArray, "C S"], digits: int = 0) -> str:
+    shares = np.bincount(counts.ravel()) / counts.size
+    return ", ".join(f"{n} in {shares[n]:.{digits}%}" for n in np.flatnonzero(shares >= 0.005))
+
+
+def measure(
+    quantities: Iterable[Quantity], start_order: Int[NDArray, " C"]
+) -> tuple[dict[str, Convergence], dict[str, Row]]:
+    """A few at a time, so that their draws need not all be held."""
+
+    def measure_one(quantity: Quantity) -> tuple[str, Convergence, Row]:
+        convergence = assess(quantity.draws, start_order)
+        return quantity.name, convergence, Row.of(quantity, convergence)
+
+    pending, measured = iter(quantities), []
+    while batch := list(islice(pending, 2 * cpu_count())):
+        measured += in_threads(measure_one, batch, cpu_count())
+    return {name: c for name, c, _ in measured}, {name: row for name, _, row in measured}

@@ -84,7 +84,7 @@ def _run_populations(
         )
         keys = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
         outcome = driver.run(Checkpoint(particles, keys, levels, 0), Schedule(1, 0))
-        (moved, _, log_weights), _, levels, _ = outcome.whole().checkpoint
+        (moved, _, log_weights), _, levels, _ = outcome.checkpoint
         if run.model.weights.fixed is None:
             mass = states.hyper.concentration.sum(1)
             log_weights -= special.gammaln(mass + stop) - special.gammaln(mass + seen)

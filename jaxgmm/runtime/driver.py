@@ -28,6 +28,7 @@ from jaxgmm.runtime.sizes import runs_briefly, step_cost
 from jaxgmm.runtime.threads import in_threads
 from jaxgmm.shapes import Array, Int, NDArray, PyTree
 
+MOST_STEPS = 2**31 - 1
 _ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
 _CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**22, 2**28
 
@@ -41,6 +42,15 @@ class Checkpoint(NamedTuple):
     """Each chain's position among the `Arithmetics`."""
     step: Int[Array, ""]
 
+    @classmethod
+    def at(cls, step: int, chains: tuple) -> "Checkpoint":
+        return cls._make((*chains, np.int64(step)))
+
+    @property
+    def chains(self) -> tuple:
+        """The parts that have an axis of chains."""
+        return self.states, self.keys, self.levels
+
 
 class Schedule(NamedTuple):
     """After `n_warmup` steps, keep the last of every `thin`, `n_kept` times."""
@@ -49,26 +59,26 @@ class Schedule(NamedTuple):
     n_kept: int
     thin: int = 1
 
+    @property
+    def n_steps(self) -> int:
+        return self.n_warmup + self.n_kept * self.thin
+
     def require_possible(self, n_chains: int, record: PyTree, advice: str) -> None:
-        n_steps = self.n_warmup + self.n_kept * self.thin
         # Searching for starts briefly holds the equivalent of some tens of records.
         n_bytes = n_chains * (self.n_kept + 30) * record_bytes(record)
         require_memory(n_bytes, f"Keeping {self.n_kept:,} steps of {n_chains:,} runs", advice)
-        if n_steps >= 2**31:
-            raise ValueError(f"A run can take at most {2**31 - 1:,} steps, not {n_steps:,}.")
+        if self.n_steps > MOST_STEPS:
+            raise ValueError(f"A run can take at most {MOST_STEPS:,} steps, not {self.n_steps:,}.")
 
 
 class Outcome(NamedTuple):
     checkpoint: Checkpoint
     records: PyTree
     """Leaves are `[chain, kept step, ...]`."""
-    interrupted: bool
 
-    def whole(self) -> "Outcome":
-        """For callers that have no use for a part of a run."""
-        if self.interrupted:
-            raise KeyboardInterrupt
-        return self
+
+Watch = Callable[[Callable[[], Outcome]], None]
+"""Called several times a second with a way to get the run so far, from which it could go on."""
 
 
 @dataclass(frozen=True)
@@ -179,9 +189,13 @@ class Driver:
         return outline._replace(data=outline.data._replace(blocks=shapes))
 
     def run(
-        self, checkpoint: Checkpoint, schedule: Schedule, progress: bool | None = False
+        self,
+        checkpoint: Checkpoint,
+        schedule: Schedule,
+        progress: bool | None = False,
+        watch: Watch | None = None,
     ) -> Outcome:
-        """Advance every chain, until the schedule ends, all have finished, or Ctrl-C."""
+        """Advance every chain, until the schedule ends or all have finished."""
         n_chains, step = len(checkpoint.keys), int(checkpoint.step)
         first_kept = step + schedule.n_warmup
         end = first_kept + schedule.n_kept * schedule.thin
@@ -192,7 +206,14 @@ class Driver:
         ]
         pace = self._pace(len(groups))
         advance = _Advance(self, checkpoint.keys, first_kept, schedule)
-        interrupted = False
+
+        def outcome(groups: list[_Group], step: int) -> Outcome:
+            states = take(concatenate([g.states for g in groups]), slice(n_chains))
+            levels = np.repeat([g.level for g in groups], self.placement.group_size)[:n_chains]
+            n_kept = max(step - first_kept, 0) // schedule.thin
+            records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), advance.records)
+            return Outcome(Checkpoint(states, checkpoint.keys, levels, np.int64(step)), records)
+
         bar = tqdm(
             total=end - step,
             unit="step",
@@ -200,7 +221,7 @@ class Driver:
             disable=None if progress is None else not progress,
             delay=2 if progress is None else 0,
         )
-        try:
+        with bar:
             while step < end and not all(group.finished for group in groups):
                 stop = min(step + pace, end)
                 if stop > first_kept:  # stop on a kept step, from which a run can resume
@@ -208,19 +229,9 @@ class Driver:
                 work = partial(advance.group, step, stop)
                 groups, step = in_threads(work, groups, self.placement.n_workers), stop
                 bar.update(step - int(checkpoint.step) - bar.n)
-        except KeyboardInterrupt:
-            if step <= first_kept:  # nothing to keep
-                raise
-            interrupted = True
-        finally:
-            bar.close()
-        states = take(concatenate([g.states for g in groups]), slice(n_chains))
-        levels = np.repeat([group.level for group in groups], self.placement.group_size)[:n_chains]
-        n_kept = max(step - first_kept, 0) // schedule.thin
-        records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), advance.records)
-        return Outcome(
-            Checkpoint(states, checkpoint.keys, levels, np.int64(step)), records, interrupted
-        )
+                if watch is not None:
+                    watch(partial(outcome, groups, step))
+        return outcome(groups, step)
 
     def _pace(self, n_groups: int) -> int:
         """Steps in a round. Results do not depend on it, so a rough cost will do."""

@@ -119,10 +119,12 @@ class Run:
         return replace(self, model=model, n_dead=self.model.n_components - count)
 
     def conjugate_model(self) -> Model:
-        """Under the user's `Prior`, or else the default one."""
+        """For the search: under the user's `Prior`, or else the default one."""
         options = replace(self.options, prior=self.options.prior or Prior(), reg_covar=None)
         model = options.build(self.columns, n_alive=self.n_alive)
-        return model._replace(exchangeable=self.model.exchangeable)
+        return model._replace(
+            weights=model.weights.for_search(), exchangeable=self.model.exchangeable
+        )
 
     def stage(self, n_runs: int, needs: Needs | None = None) -> Stage:
         traits = self.algorithm.traits

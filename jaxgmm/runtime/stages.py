@@ -18,9 +18,9 @@ from jaxgmm.data.columns import Columns
 from jaxgmm.data.table import Table
 from jaxgmm.kernels.algorithm import Algorithm
 from jaxgmm.model.model import Model
-from jaxgmm.model.target import Modes, Target
+from jaxgmm.model.target import Moves, Target
 from jaxgmm.numerics.arrays import ceil_div, concatenate, stack, take
-from jaxgmm.runtime.driver import Driver
+from jaxgmm.runtime.driver import Checkpoint, Driver, Outcome, Schedule, Watch
 from jaxgmm.runtime.placement import choose_placement
 from jaxgmm.runtime.refinement import Arithmetics
 from jaxgmm.shapes import PyTree
@@ -43,7 +43,7 @@ class Stage:
     """The usual number of runs in a batch. Any number runs in the same compiled program."""
     arithmetics: Arithmetics
     devices: tuple[jax.Device, ...] | None
-    modes: Modes | None = None
+    moves: Moves = Moves()  # noqa: RUF009
     layouts: dict[Hashable, Data] = field(default_factory=dict)
 
     @cached_property
@@ -53,8 +53,8 @@ class Stage:
         )
         if (layout := (placement.axis, placement.block_size)) not in self.layouts:
             self.layouts[layout] = placement.load(self.columns, self.rows)
-        model, modes = placement.put((self.model, self.modes))
-        target = Target(model, self.layouts[layout], modes)
+        model, moves = placement.put((self.model, self.moves))
+        target = Target(model, self.layouts[layout], moves)
         return Driver(self.algorithm, target, placement, self.arithmetics)
 
     @cached_property
@@ -62,14 +62,20 @@ class Stage:
         """Equal for stages that can be stacked. A much longer table gets a stack of its own."""
         rows = self.rows
         length = np.ceil(np.log2(max(len(rows.values) / _SHORTEST_CLASS, 1)) / 2)
-        parts = jax.tree.structure((self.model, self.modes, rows.extras))
-        shapes = length, rows.values.shape[1], rows.has_missing, parts
+        parts = jax.tree.structure((self.model, self.moves, rows.extras))
+        shapes = (
+            length,
+            rows.values.shape[1],
+            rows.has_missing,
+            parts,
+            *map(np.shape, jax.tree.leaves(self.moves)),
+        )
         return self.algorithm, self.arithmetics, shapes
 
     def padded(self, block_size: int) -> Target:
         if block_size not in self.layouts:
             self.layouts[block_size] = make_data(self.rows, self.columns, block_size, spread=True)
-        return Target(self.model, self.layouts[block_size], self.modes)
+        return Target(self.model, self.layouts[block_size], self.moves)
 
 
 class Batch(NamedTuple):
@@ -80,16 +86,36 @@ class Batch(NamedTuple):
     function: Callable[..., PyTree]
     runs: PyTree
     options: tuple = ()
+    is_long: bool = False
+    """Whether it is worth a program of its own size, when few other tables still run."""
 
 
 Work = Generator[Batch, Any, Result]
+
+
+def advance(
+    stage: Stage,
+    checkpoint: Checkpoint,
+    schedule: Schedule,
+    progress: bool | None = False,
+    watch: Watch | None = None,
+    is_long: bool = False,
+) -> Work[Outcome]:
+    options = int(checkpoint.step), schedule, progress, watch
+    chains, records = yield Batch(stage, _advance, checkpoint.chains, options, is_long)
+    return Outcome(Checkpoint.at(checkpoint.step + schedule.n_steps, chains), records)
+
+
+def _advance(driver: Driver, chains: tuple, step: int, *options: Any) -> tuple:
+    checkpoint, records = driver.run(Checkpoint.at(step, chains), *options)
+    return checkpoint.chains, records
 
 
 def run_alone(work: Work[Result]) -> Result:
     answer = None
     try:
         while True:
-            stage, function, runs, options = work.send(answer)
+            stage, function, runs, options, _ = work.send(answer)
             answer = function(stage.driver, runs, *options)
     except StopIteration as end:
         return end.value
@@ -123,13 +149,15 @@ class _Stacker:
 
     def run(self, batches: list[Batch]) -> list[PyTree]:
         counts = [len(jax.tree.leaves(batch.runs)[0]) for batch in batches]
-        driver = self._driver([batch.stage for batch in batches], counts)
-        _, function, _, options = batches[0]
+        stage, function, _, options, is_long = batches[0]
+        is_few = is_long and sum(counts) < 2 * _STACKED_CPU_GROUP
+        width = stage.width * (1 if is_few else self.n_tables)
+        driver = self._driver([batch.stage for batch in batches], counts, width)
         joined = function(driver, concatenate([batch.runs for batch in batches]), *options)
         ends = np.cumsum(counts)
         return [take(joined, slice(end - n, end)) for n, end in zip(counts, ends, strict=True)]
 
-    def _driver(self, stages: list[Stage], counts: list[int]) -> Driver:
+    def _driver(self, stages: list[Stage], counts: list[int], width: int) -> Driver:
         first, form = stages[0], stages[0].form
         longest = max(self.lengths[form], *(len(stage.rows.values) for stage in stages))
         targets = [s.padded(8 * ceil_div(longest, 8 * ceil_div(longest, 1024))) for s in stages]
@@ -140,9 +168,7 @@ class _Stacker:
             for p in targets
         ]
         shape = longest, first.rows.values.shape[1]
-        placement = choose_placement(
-            first.algorithm.traits, first.model, shape, self.n_tables * first.width
-        )
+        placement = choose_placement(first.algorithm.traits, first.model, shape, width)
         if placement.on_cpu:
             placement = replace(placement, group_size=min(placement.group_size, _STACKED_CPU_GROUP))
         owners = np.repeat(np.arange(len(stages)), counts)

@@ -78,10 +78,7 @@ def distinct(
     totals = []
     if len(left):
         total = max(counts[left[0]].sum(), 1)
-        weights, means = np.nan_to_num(counts / total), np.nan_to_num(parameters.means)
-        # Sorted, so that labels do not matter; means tell apart mirror images of equal score.
-        moments = np.sort(weights[..., None] * np.arcsinh(means), axis=1)
-        outline = np.hstack([np.sort(weights), moments.reshape(len(means), -1)])
+        outline = outlines(np.nan_to_num(counts / total), np.nan_to_num(parameters.means))
     while len(left) and len(leaders) < most:
         same = abs(scores[left[0]] - scores[left]) < same_score(total)
         same &= abs(outline[left] - outline[left[0]]).max(1) < 0.05
@@ -89,6 +86,14 @@ def distinct(
         totals.append(votes[left[same]].sum())
         left = left[~same]
     return np.array(leaders, int), np.array(totals, int)
+
+
+def outlines(
+    weights: Float[NDArray, "C K"], means: Float[NDArray, "C K D"]
+) -> Float[NDArray, "C F"]:
+    """Sorted, so that labels do not matter; means tell apart mirror images of equal score."""
+    moments = np.sort(weights[..., None] * np.arcsinh(means), axis=1)
+    return np.hstack([np.sort(weights), moments.reshape(len(means), -1)])
 
 
 def _draw_seeds(driver: Driver, runs: tuple[NDArray, ...]) -> Parameters:
@@ -115,7 +120,7 @@ def _climb(driver: Driver, runs: tuple[Starts, Limits]) -> EMState:
 
 
 def _polish(driver: Driver, runs: tuple[Starts, Limits], progress: bool | None) -> Polished:
-    first = driver.run(_begin(driver, *runs), Schedule(0, 1)).whole()
-    rest = driver.run(first.checkpoint, Schedule(0, int(runs[1].max_iter.max())), progress).whole()
+    first = driver.run(_begin(driver, *runs), Schedule(0, 1))
+    rest = driver.run(first.checkpoint, Schedule(0, int(runs[1].max_iter.max())), progress)
     histories = np.hstack([first.records, rest.records])
     return Polished(rest.checkpoint.states, histories, first.checkpoint.states.parameters)

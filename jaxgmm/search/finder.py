@@ -261,4 +261,4 @@ def _evenly_weighted(model: Model) -> Model:
     """All rows may well support a component that a sample of them would leave empty."""
     first = model.first_hyper
     raised = np.maximum(first.concentration, policy.SAMPLE_CONCENTRATION * first.alive)
-    return model._replace(weights=model.weights._replace(concentration=raised))
+    return model._replace(weights=replace(model.weights, concentration=raised))

@@ -1,0 +1,1 @@
+"""Moves of the parameters with the labels summed out."""
