@@ -190,7 +190,7 @@ def any_marginal(target, kinds):
         np.linalg.qr(rng.normal(size=(3, size, 2)) * free[:, None])[0].mT,
         np.array([[2.0, 1.5], [1, 0.7], [1.3, 0.9]]),
     )
-    tuned = np.int32(1), np.int32(kinds), np.float64(0.1), np.int32(3)
+    tuned = np.int32(1), np.int32(kinds), np.float64(0.1), np.int32(3), np.int32(2)
     return jax.tree.map(jnp.asarray, Marginal(approximations, np.array([0.6, 0.3, 0.1]), *tuned))
 
 

@@ -43,6 +43,8 @@ class Marginal(NamedTuple):
     """How many HMC moves, and then how many jumps, make one cycle."""
     step_size: Float[Array, ""]
     n_leapfrog: Int[Array, ""]
+    n_hmc_modes: Int[Array, ""]
+    """HMC uses the nearest of so many. The first alone is best if all lie on one ridge."""
 
 
 class Moves(NamedTuple):

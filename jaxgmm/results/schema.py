@@ -153,7 +153,7 @@ _MARGINAL = Folder(
     Marginal,
     {
         "approximations": ("approximations", _LAPLACE),
-        **_same("shares", "interval", "n_kinds", "step_size", "n_leapfrog"),
+        **_same("shares", "interval", "n_kinds", "step_size", "n_leapfrog", "n_hmc_modes"),
     },
 )
 

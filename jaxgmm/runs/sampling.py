@@ -28,7 +28,7 @@ _PILOT = Schedule(50, 50)
 _SLOW = 12
 _KEPT_SHARE = 0.8
 """When a run is lengthened, the rest of its draws so far join the warm-up."""
-_FAR = 3
+_FAR = 4
 """A run that must be this many times longer looks for better moves."""
 _REPAID = 4
 """How many times its own work a round must be, for tuning to come before it."""
@@ -148,13 +148,18 @@ class Sampling:
         if (growth := budget.choose_growth(shortfall, affordable)) < 2:
             return None
         work = (growth - _KEPT_SHARE) * each
-        is_far = shortfall > _FAR and shortfall * each > budget.WORTH_COMPILING
+        # New moves begin the draws afresh, which needs room for a round as long as the last.
+        is_far = (
+            shortfall > _FAR and shortfall * each > budget.WORTH_COMPILING and affordable > _FAR
+        )
         if is_far and (most_modes := self._most_modes(work / _REPAID)):
             tuned = yield from self._tuned(trace, most_modes)
             n_modes = 1 if tuned.marginal is None else int((tuned.marginal.shares > 0).sum())
             trace = trace._replace(work=trace.work + tuning.work_of(self._costs, n_modes))
             if tuned.marginal is not None:
-                return self._restarted(tuned._replace(work=trace.work), work / _FAR)
+                return self._restarted(
+                    tuned._replace(work=trace.work), max(work / _FAR, 1.5 * each)
+                )
         kept = trace.thinned(growth, int(_KEPT_SHARE * trace.n_draws / growth))
         return kept._replace(work=trace.work + work)
 

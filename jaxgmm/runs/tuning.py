@@ -3,11 +3,13 @@
 Trials run on copies of the chains, and are judged by counted work.
 """
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import ndtri, softmax
+from scipy.special import softmax
 
 from jaxgmm.kernels.em import EMState
 from jaxgmm.kernels.marginal.move import Tally
@@ -29,7 +31,8 @@ MOST_MODES = 16
 _N_SWEEPS = 8000
 """About what the climbs and the trials are worth."""
 _MOST_CHAINS, _N_DRAWS = 16, 48
-_ACCEPTANCE, _QUARTER_TURN, _MOST_LEAPFROG = 0.75, 1.5, 24
+_ACCEPTANCE, _QUARTER_TURN, _MOST_LEAPFROG, _N_MOVES = 0.7, 1.5, 32, 12
+_CLEAR_LEAD = 1.3
 _LEAST_GAIN, _LEAST_JUMP_ACCEPTANCE = 2, 1e-3
 
 
@@ -70,20 +73,30 @@ def tune(
         np.array([1, 0], np.int32),
         np.float64(0),
         np.int32(1),
+        np.int32(len(slots)),
     )
     keys = keys + random.sibling_key(np.zeros(2, np.uint32), random.Sibling.TRIAL)[None]
     trials = _Trials(stage, Checkpoint(states, keys, levels, checkpoint.step))
-    hmc, distance = yield from _tune_hmc(trials, untuned, costs)
+    best = bounded = yield from _tune_hmc(trials, untuned, costs)
+    if len(shares) > 1:
+        unbounded = yield from _tune_hmc(trials, untuned._replace(n_hmc_modes=np.int32(1)), costs)
+        best = unbounded if unbounded.speed > _CLEAR_LEAD * best.speed else best
+    hmc = best.marginal
     hmc_cost, jump_cost = (costs.move(int(n)) / costs.sweep for n in (hmc.n_leapfrog, 1))
-    n_hmc, n_jumps = int(distance > _LEAST_GAIN * 2 * hmc_cost), 0
+    n_hmc, n_jumps = int(best.speed > _LEAST_GAIN * 2 / costs.sweep), 0
     if len(shares) > 1:
         jumps = untuned._replace(n_kinds=np.array([0, 1], np.int32))
         tally = yield from trials.run(jumps, 48)
-        n_jumps = round(hmc_cost / jump_cost) * (tally.acceptance > _LEAST_JUMP_ACCEPTANCE)
+        # As much work as HMC, or less if that passes between the modes too.
+        share = 1 if best is bounded else 1 / 4
+        n_jumps = math.ceil(share * hmc_cost / jump_cost) * (
+            tally.acceptance > _LEAST_JUMP_ACCEPTANCE
+        )
     if not n_hmc and not n_jumps:
         return None
-    # Sweeps keep a third of the work, for the learned prior and all that the moves pass over.
-    interval = max(round(np.average([hmc_cost, jump_cost], weights=[n_hmc, n_jumps]) / 2), 1)
+    # Sweeps keep a fifth of the work beside HMC, and a third beside jumps alone.
+    cost = np.average([hmc_cost, jump_cost], weights=[n_hmc, n_jumps])
+    interval = max(round(cost / (4 if n_hmc else 2)), 1)
     return hmc._replace(interval=np.int32(interval), n_kinds=np.array([n_hmc, n_jumps], np.int32))
 
 
@@ -157,33 +170,36 @@ class _Trials:
         return agreed(tally, stage.devices)
 
 
-def _tune_hmc(trials: _Trials, untuned: Marginal, costs: Costs) -> Work[tuple[Marginal, float]]:
-    """First the step size, then the length; returns the squared distance of a move too."""
+class _Tried(NamedTuple):
+    marginal: Marginal
+    tally: Tally
+    speed: float
+    """Squared distance for a unit of work."""
 
-    def sized(step_size: float, length: float) -> Marginal:
-        n_leapfrog = min(int(np.ceil(length / step_size)), _MOST_LEAPFROG)
-        step_size = min(step_size, length / n_leapfrog)
-        return untuned._replace(step_size=np.float64(step_size), n_leapfrog=np.int32(n_leapfrog))
 
-    def speed(tried: tuple[Marginal, float]) -> float:
-        return tried[1] / costs.move(int(tried[0].n_leapfrog))
+def _tune_hmc(trials: _Trials, untuned: Marginal, costs: Costs) -> Work[_Tried]:
+    """First the step size, then the length."""
 
-    step_size, tried = min(1.4 * costs.n_coordinates**-0.25, 0.75), []
-    for _ in range(3):
-        hmc = sized(step_size, _QUARTER_TURN)
-        tally = yield from trials.run(hmc, 8)
-        tried.append((hmc, tally.squared_distance))
-        # The error in energy grows with the square of the step size.
-        excess = ndtri(np.clip(tally.acceptance, 0.05, 0.99) / 2) / ndtri(_ACCEPTANCE / 2)
-        step_size = hmc.step_size / np.sqrt(excess)
-        if 0.5 < excess < 1.2:
+    def attempt(step_size: float, n_leapfrog: int) -> Work[_Tried]:
+        marginal = untuned._replace(
+            step_size=np.float64(step_size), n_leapfrog=np.int32(n_leapfrog)
+        )
+        tally = yield from trials.run(marginal, _N_MOVES)
+        return _Tried(marginal, tally, tally.squared_distance / costs.move(n_leapfrog))
+
+    # The error in energy grows with the number of coordinates times the step size to the fourth.
+    n_leapfrog, tried = max(math.ceil(costs.n_coordinates**0.25), 3), []
+    for factor in (1, 2):
+        best = yield from attempt(_QUARTER_TURN / (factor * n_leapfrog), factor * n_leapfrog)
+        tried.append(best)
+        if best.tally.acceptance > _ACCEPTANCE:
             break
-    best = tried[-1] if tally.acceptance > _ACCEPTANCE - 0.15 else max(tried, key=speed)
+    else:
+        best = max(tried, key=lambda one: one.speed)
     # On a Gaussian, twice the length gives twice the squared distance, and on a ridge four times.
-    while 2 * best[0].n_leapfrog <= _MOST_LEAPFROG:
-        longer = best[0]._replace(n_leapfrog=2 * best[0].n_leapfrog)
-        tally = yield from trials.run(longer, 8)
-        if tally.squared_distance < 2.5 * best[1]:
+    while (n_leapfrog := 2 * int(best.marginal.n_leapfrog)) <= _MOST_LEAPFROG:
+        longer = yield from attempt(best.marginal.step_size, n_leapfrog)
+        if longer.tally.squared_distance < 2.4 * best.tally.squared_distance:
             break
-        best = longer, tally.squared_distance
+        best = longer
     return best

@@ -7,6 +7,7 @@ Either is refused if it ends nearer to some other mode, from where it could not 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import cross_log_likelihoods
-from jaxgmm.model.target import Laplace, Marginal, Target
+from jaxgmm.model.target import Laplace, Target
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import select, stack, take
 from jaxgmm.numerics.linalg import matmul
@@ -52,7 +53,11 @@ def move(
 ) -> Moved:
     model, tuned, dtype = target.model, target.moves.marginal, parameters.means.dtype
     assert tuned is not None
-    here, order = locate(model, tuned, parameters)
+    is_listed = np.arange(len(tuned.shares), dtype=np.int32) < tuned.n_hmc_modes
+    locate = partial(
+        nearest_mode, model, tuned.approximations, (tuned.shares > 0) & (is_jump | is_listed)
+    )
+    here, order = locate(parameters)
     ordered, own, free = parameters.of_components(order), hyper.reordered(order), is_free(model)
     total = (own.concentration + tuned.approximations.statistics.counts[here]).sum()
     log_total, normals, uniforms = random.variates(key, total[None], max(len(free), 3))
@@ -86,7 +91,7 @@ def move(
     log_ratio += jnp.where(is_jump, log_odds + jnp.log(goal.sds / origin.sds).sum(), 0)
     back = jnp.argsort(order)
     proposed = end.parameters.of_components(back), take(hypers, 1).reordered(back)
-    reached, new_order = locate(model, tuned, proposed[0])
+    reached, new_order = locate(proposed[0])
     is_reversible = (reached == there) & (new_order == order).all() & ~jnp.isnan(log_ratio)
     acceptance = jnp.where(is_reversible, jnp.exp(jnp.minimum(log_ratio, 0)), 0)
     is_accepted = threshold < acceptance
@@ -143,13 +148,13 @@ def carried(hyper: Hyper, origin: Hyper, goal: Hyper) -> Hyper:
     return hyper.with_own(own)
 
 
-def locate(
-    model: Model, tuned: Marginal, parameters: Parameters
+def nearest_mode(
+    model: Model, approximations: Laplace, is_used: Bool[Array, " modes"], parameters: Parameters
 ) -> tuple[Int[Array, ""], Int[Array, " K"]]:
-    """The nearest mode, and the component that stands for each of its clusters."""
-    losses = jax.vmap(lambda laplace: mismatches(model, laplace, parameters))(tuned.approximations)
+    """Also the component that stands for each of its clusters."""
+    losses = jax.vmap(lambda laplace: mismatches(model, laplace, parameters))(approximations)
     totals = losses.min(2).sum(1) + losses.min(1).sum(1)
-    mode = jnp.where(tuned.shares > 0, totals, jnp.inf).argmin().astype(np.int32)
+    mode = jnp.where(is_used, totals, jnp.inf).argmin().astype(np.int32)
     places = jnp.arange(model.n_components, dtype=np.int32)
 
     def match_closest(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
