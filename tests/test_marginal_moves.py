@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from helpers import blobs, z_scores
 from jax import lax
+from scipy import special
 
 import jaxgmm as gm
 from jaxgmm.kernels.blocked import BlockedSweep
 from jaxgmm.kernels.marginal import coordinates, move
+from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
 from jaxgmm.rows.arithmetic import DOUBLE
@@ -89,8 +91,8 @@ def test_the_gradient_is_that_of_the_density_and_positions_round_trip(options):
         mode = take(geweke.any_marginal(target, [1, 0]).approximations, 0)
         frame = coordinates.Coordinates.of(target.model, mode.hyper, mode.statistics)
         point = frame.evaluate(target, DOUBLE, position, target.model.components.family)
-        total = jax.nn.logsumexp(jnp.log(frame.shapes[:3]) + position[:3] / frame.shapes[:3] ** 0.5)
-        return point, frame.position(target.model, point.parameters, total)
+        log_gammas = jnp.log(frame.shapes[:3]) + position[:3] / frame.shapes[:3] ** 0.5
+        return point, frame.position(target.model, point.parameters, log_gammas)
 
     with jax.enable_x64(True):
         (below, _), (point, back), (above, _) = (
@@ -135,6 +137,33 @@ def test_enumeration_catches_jumps_that_ignore_the_modes_masses(monkeypatch):
         coordinates.Coordinates, "of", lambda *a: of(*a)._replace(log_constant=jnp.zeros(()))
     )
     assert worst_z_between_modes() > 10
+
+
+def worst_z_between_counts():
+    """Groups so tight that a new component would hardly ever catch one by chance."""
+    x, counts = np.array([[-1.0], [-0.99], [0.0], [0.01], [1.2], [1.21]]), [1, 2, 3, 4]
+    prior = gm.Prior(0.7, [0], 1e-4, 1, [[0.05]])
+    post = gm.sample(x, counts, prior=prior, n_chains=128, n_draws=1000)
+    clusters = post._trace.marginal.approximations.statistics.counts > 0
+    assert post._trace.marginal.n_kinds.all() and len(set(clusters.sum(1))) > 1
+    chances = special.softmax([exact.Enumeration(x, k, prior).log_evidence for k in counts])
+    return z_scores((post.n_components_drawn[..., None] == counts).mean(1), chances).max()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forced_moves")
+def test_jumps_that_change_k_match_enumeration():
+    assert worst_z_between_counts() < 4.5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forced_moves", "fresh_programs")
+def test_enumeration_catches_jumps_that_miscount_the_orders_of_k_components(monkeypatch):
+    log_joint = UnknownCount.log_joint
+    monkeypatch.setattr(
+        UnknownCount, "log_joint", lambda *a: log_joint(*a) - jnp.log(a[1].alive.sum(dtype=float))
+    )
+    assert worst_z_between_counts() > 10
 
 
 @pytest.mark.slow

@@ -42,6 +42,24 @@ class UnknownCount(Dirichlet):
     def log_labellings(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
         return jnp.zeros_like(counts[0])
 
+    def log_joint(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
+        """Of K, and of the labels in any of their K! orders."""
+        count = hyper.alive.sum()
+        total = Dirichlet.log_marginal(self, hyper.concentration, counts)
+        total += log_gamma(1 + count.astype(total.dtype))
+        is_possible = self.is_possible[count - 1] & (hyper.alive | (counts == 0)).all()
+        return jnp.where(is_possible, total, -jnp.inf)
+
+    def carried(
+        self, hyper: Hyper, origin: Float[Array, " K"], goal: Float[Array, " K"]
+    ) -> Float[Array, " K"]:
+        """K changes with the number of clusters, which come first. NaN if there is no room."""
+        count = hyper.alive.sum() + (goal > 0).sum() - (origin > 0).sum()
+        concentration = jnp.where(
+            jnp.arange(len(goal)) < count, self.concentration, NO_CONCENTRATION
+        )
+        return jnp.where(count <= len(goal), concentration, jnp.nan)
+
     def for_search(self) -> Dirichlet:
         return Dirichlet(np.full(len(self.is_possible), _SEARCH_CONCENTRATION), None, None)
 

@@ -83,6 +83,16 @@ class Dirichlet:
         choices = jnp.where(places < (counts > 0).sum(), hyper.alive.sum() - places, 1)
         return jnp.log(choices.astype(counts.dtype)).sum()
 
+    def log_joint(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
+        """Of the labels and of whatever `learn` changes, as far as `carried` does too."""
+        return self.log_marginal(hyper.concentration, counts)
+
+    def carried(
+        self, hyper: Hyper, origin: Float[Array, " K"], goal: Float[Array, " K"]
+    ) -> Float[Array, " K"]:
+        """The concentration after a jump between modes with these counts."""
+        return hyper.concentration
+
     def for_search(self) -> "Dirichlet":
         return self
 

@@ -32,6 +32,8 @@ class Costs(NamedTuple):
     """A pass over them."""
     algebra: float
     """The rest of a sweep."""
+    matching: float
+    """The components with one mode's clusters."""
     n_coordinates: int
 
     @classmethod
@@ -42,13 +44,14 @@ class Costs(NamedTuple):
         if table.has_missing:  # each pattern has blocks of its own, and algebra for each cell
             order, firsts = sort_by_pattern(table.missing)
             n_rows = 3 * n_rows + 100 * (len(firsts) + table.missing[order[firsts]].sum())
-        if run.overview.weights is not None:
+        if table.weights is not None:
             n_rows *= 30  # a binomial draw for each component
         rows = n_rows * (1.2 + n_features / 30) * model.components.family.row_cost
         algebra = 500 + n_features * (60 + 8 * structure.width(model.n_columns))
         return cls(
             traits.row_cost * count * rows,
             8000 + traits.update_cost * count * algebra,
+            count**2 * n_features / 2,
             size(model),
         )
 
@@ -56,14 +59,15 @@ class Costs(NamedTuple):
     def sweep(self) -> float:
         return self.rows + self.algebra
 
-    def move(self, n_leapfrog: int) -> float:
-        """A jump costs as much as one step of HMC."""
-        return (n_leapfrog + 1) * (0.8 * self.rows + 1.3 * self.algebra) + self.algebra
+    def move(self, marginal: Marginal, is_jump: bool = False) -> float:
+        n_passes = 2 if is_jump else int(marginal.n_leapfrog) + 1
+        fixed = self.algebra + 2 * len(marginal.shares) * self.matching
+        return n_passes * (0.8 * self.rows + 1.3 * self.algebra) + fixed
 
     def step(self, marginal: Marginal | None) -> float:
         if marginal is None:
             return self.sweep
-        moves = np.array([self.move(int(marginal.n_leapfrog)), self.move(1)])
+        moves = np.array([self.move(marginal), self.move(marginal, is_jump=True)])
         return self.sweep + np.average(moves, weights=marginal.n_kinds) / marginal.interval
 
     @property

@@ -188,7 +188,7 @@ class Sampling:
 
     def _most_modes(self, work: float) -> int:
         """How many can be approximated with so much work."""
-        if not self.run.algorithm.traits.can_sum_labels or self.run.model.learns_count:
+        if not self.run.algorithm.traits.can_sum_labels or self.run.n_dead:
             return 0
         return min(int(work / self._costs.approximation), tuning.MOST_MODES)
 

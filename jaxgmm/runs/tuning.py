@@ -16,7 +16,7 @@ from jaxgmm.kernels.marginal.move import Tally
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.target import Marginal, Moves
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.numerics.arrays import concatenate, repeat, take
 from jaxgmm.runs.budget import Costs
 from jaxgmm.runtime.driver import Checkpoint, Schedule
 from jaxgmm.runtime.hosts import agreed
@@ -82,7 +82,7 @@ def tune(
         unbounded = yield from _tune_hmc(trials, untuned._replace(n_hmc_modes=np.int32(1)), costs)
         best = unbounded if unbounded.speed > _CLEAR_LEAD * best.speed else best
     hmc = best.marginal
-    hmc_cost, jump_cost = (costs.move(int(n)) / costs.sweep for n in (hmc.n_leapfrog, 1))
+    hmc_cost, jump_cost = (costs.move(hmc, is_jump) / costs.sweep for is_jump in (False, True))
     n_hmc, n_jumps = int(best.speed > _LEAST_GAIN * 2 / costs.sweep), 0
     if len(shares) > 1:
         jumps = untuned._replace(n_kinds=np.array([0, 1], np.int32))
@@ -145,7 +145,11 @@ def _modes(
     search: Search, starts: Starts, visits: NDArray, most: int
 ) -> Work[tuple[EMState, Float[NDArray, " modes"]]]:
     """The bound misjudges the mass of a mode whose clusters overlap, so visits count too."""
-    states = yield from search.climb_on(search.exact, starts)
+    assert starts.hyper is not None
+    hyper = starts.hyper._replace(
+        concentration=repeat(search.model.weights.concentration, len(visits))
+    )
+    states = yield from search.climb_on(search.exact, starts._replace(hyper=hyper))
     scores = climbs.scores_of(states)
     chosen, visits = climbs.distinct(states.parameters, states.counts, scores, visits, len(scores))
     scores = scores[chosen]
@@ -185,7 +189,7 @@ def _tune_hmc(trials: _Trials, untuned: Marginal, costs: Costs) -> Work[_Tried]:
             step_size=np.float64(step_size), n_leapfrog=np.int32(n_leapfrog)
         )
         tally = yield from trials.run(marginal, _N_MOVES)
-        return _Tried(marginal, tally, tally.squared_distance / costs.move(n_leapfrog))
+        return _Tried(marginal, tally, tally.squared_distance / costs.move(marginal))
 
     # The error in energy grows with the number of coordinates times the step size to the fourth.
     n_leapfrog, tried = max(math.ceil(costs.n_coordinates**0.25), 3), []

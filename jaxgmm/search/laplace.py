@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxgmm.kernels.marginal.coordinates import Coordinates, is_free
 from jaxgmm.kernels.variational import mixture_weights
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.standard_prior import NO_CONCENTRATION
 from jaxgmm.model.statistics import Statistics, cross_log_likelihoods
 from jaxgmm.model.target import Laplace, Target
 from jaxgmm.numerics.arrays import repeat, stack, take
@@ -25,15 +27,25 @@ _LEAST_CURVATURE = 1e-4
 
 
 def approximate(stage: Stage, arithmetic: Arithmetic, optima: EMState) -> Work[Laplace]:
-    """One for each optimum, with like components in like places."""
+    """One for each optimum, with like components in like places, and any spare ones last."""
     model, found = stage.model, []
     mixtures = model.held_in_each(optima.parameters._replace(log_weights=mixture_weights(optima)))
     runs = optima.parameters, mixtures
     statistics, peaks = yield Batch(stage, _map, runs, (_clusters, arithmetic))
+    is_cluster = (statistics.counts > 0.5) | (not model.learns_count)
+    statistics, peaks = jax.tree.map(lambda a: (a.T * is_cluster.T).T, (statistics, peaks))
+    simplest = is_cluster.sum(1).argmin()
+    first = take(statistics, (simplest, np.argsort(~is_cluster[simplest], kind="stable")))
     for index in range(len(peaks)):
         own, hyper, mixture = take((statistics, optima.hyper, mixtures), index)
-        order = _like_places(model, take(statistics, 0), own)
+        order = _like_places(model, first, own)
+        order = order[np.argsort(~is_cluster[index, order], kind="stable")]
         own, hyper = take(own, order), hyper.reordered(order)
+        if model.learns_count:
+            concentration = np.where(
+                own.counts > 0, model.first_hyper.concentration, NO_CONCENTRATION
+            )
+            hyper = hyper._replace(concentration=concentration)
         mode = own, hyper, mixture.of_components(order).family
         gaussian = yield from _fit_gaussian(stage, arithmetic, mode)
         found.append(Laplace(own, hyper, peaks[index, order], *gaussian))

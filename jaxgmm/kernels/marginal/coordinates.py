@@ -16,7 +16,7 @@ from jaxgmm.model import conjugate, hyper, independent
 from jaxgmm.model.conjugate import Conditional
 from jaxgmm.model.family import Family
 from jaxgmm.model.model import Model
-from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.target import Target
@@ -56,10 +56,13 @@ class Coordinates(NamedTuple):
             components.given_prior,
         )
         of_scales = conjugate.gamma_shapes(components, learned, counts)
-        shapes = jnp.append(model.weights.gamma_shapes(learned.concentration, counts), of_scales)
-        constant = model.log_marginal(learned, statistics) + hyper.log_joint(
+        # A component that is switched off has a gamma variable too, which does nothing.
+        concentration = jnp.where(learned.alive, learned.concentration, learned.concentration.max())
+        shapes = jnp.append(model.weights.gamma_shapes(concentration, counts), of_scales)
+        constant = model.weights.log_joint(learned, counts) + hyper.log_joint(
             structure, prior, learned
         )
+        constant += conjugate.log_marginal(components, learned, statistics)
         constant += ((shapes - 0.5) * log(shapes) - shapes - log_gamma(shapes)).sum()
         return cls(
             learned,
@@ -75,14 +78,15 @@ class Coordinates(NamedTuple):
         return jnp.pad(self.shapes >= 1, (0, size(model) - len(self.shapes)), constant_values=True)
 
     def position(
-        self, model: Model, parameters: Parameters, log_total: Float[Array, ""]
+        self, model: Model, parameters: Parameters, log_gammas: Float[Array, " K"]
     ) -> Float[Array, " P"]:
-        """`log_total` is that of the weights' gamma variables, which the weights do not show."""
+        """Fresh draws of the weights' gamma variables supply what the weights do not show."""
         structure, fixed = model.structure, model.components.fixed
         triangle = structure.triangle(self.unit, parameters.whitener)
-        logs = jnp.append(
-            parameters.log_weights + log_total, log(structure.diagonal(triangle) ** 2 / 2)
-        )
+        alive = self.learned.alive
+        log_total = jax.nn.logsumexp(log_gammas, where=alive)
+        log_gammas = jnp.where(alive, parameters.log_weights + log_total, log_gammas)
+        logs = jnp.append(log_gammas, log(structure.diagonal(triangle) ** 2 / 2))
         offsets = structure.whiten(parameters.whitener, parameters.means - self.conditional.mean)
         if fixed.means is None:
             offsets *= lax.rsqrt(self.conditional.mean_variance)[:, None]
@@ -103,8 +107,8 @@ class Coordinates(NamedTuple):
         means, whitener = conjugate.draw(
             model.components, self.conditional, unit, logs[count:].reshape(len(unit), -1), normals
         )
-        drawn = Parameters(model.weights.draw(logs[:count]), means, whitener, family)
-        return model.components.held(drawn)
+        log_weights = model.weights.draw(jnp.where(self.learned.alive, logs[:count], 2 * DEAD))
+        return model.components.held(Parameters(log_weights, means, whitener, family))
 
     def evaluate(
         self, target: Target, arithmetic: Arithmetic, position: Float[Array, " P"], family: Family

@@ -58,18 +58,19 @@ def move(
         nearest_mode, model, tuned.approximations, (tuned.shares > 0) & (is_jump | is_listed)
     )
     here, order = locate(parameters)
-    ordered, own, free = parameters.of_components(order), hyper.reordered(order), is_free(model)
-    total = (own.concentration + tuned.approximations.statistics.counts[here]).sum()
-    log_total, normals, uniforms = random.variates(key, total[None], max(len(free), 3))
+    ordered, own, free = parameters.of_components(order), _in_order(hyper, order), is_free(model)
+    shapes = jnp.where(own.alive, own.concentration, own.concentration.max())
+    shapes += tuned.approximations.statistics.counts[here]
+    log_gammas, normals, uniforms = random.variates(key, shapes, max(len(free), 3))
     choice, jitter, threshold = uniforms[:3].astype(dtype)
     other, log_odds = another_mode(tuned.shares, here, choice)
     there = jnp.where(is_jump, other, here)
     ends = take(tuned.approximations, jnp.stack([here, there]))
-    hypers = stack([own, carried(own, take(ends.hyper, 0), take(ends.hyper, 1))])
+    hypers = stack([own, carried(model, own, take(ends, 0), take(ends, 1))])
     frames = jax.vmap(Coordinates.of, (None, 0, 0))(model, hypers, ends.statistics)
     first, last = take(frames, 0), take(frames, 1)
     origin, goal = take(ends, 0), take(ends, 1)
-    start = first.position(model, ordered, log_total[0])
+    start = first.position(model, ordered, log_gammas)
     standard = stretched(origin, start - origin.centre, -1)
 
     def evaluate(is_start: Array, standard: Array) -> Point:
@@ -82,7 +83,7 @@ def move(
     step_sizes = jnp.where(is_jump | ~free | ~first.is_smooth(model), 0, tuned.step_size)
     end, log_ratio = leapfrog(
         evaluate,
-        Point(start, ordered, total, start, total),
+        Point(start, ordered, choice, start, choice),
         standard,
         normals[: len(free)].astype(dtype),
         step_sizes * (0.6 + 0.8 * jitter),
@@ -90,9 +91,11 @@ def move(
     )
     log_ratio += jnp.where(is_jump, log_odds + jnp.log(goal.sds / origin.sds).sum(), 0)
     back = jnp.argsort(order)
-    proposed = end.parameters.of_components(back), take(hypers, 1).reordered(back)
-    reached, new_order = locate(proposed[0])
-    is_reversible = (reached == there) & (new_order == order).all() & ~jnp.isnan(log_ratio)
+    proposed = end.parameters.of_components(back), _in_order(take(hypers, 1), back)
+    reached, new_order = locate(end.parameters)
+    is_reversible = (
+        (reached == there) & (new_order == jnp.sort(order)).all() & ~jnp.isnan(log_ratio)
+    )
     acceptance = jnp.where(is_reversible, jnp.exp(jnp.minimum(log_ratio, 0)), 0)
     is_accepted = threshold < acceptance
     error = jnp.where(is_accepted, end.rounding_error, 0)
@@ -142,10 +145,17 @@ def stretched(laplace: Laplace, vector: Float[Array, " P"], power: int = 1) -> F
     return vector + matmul(along, laplace.directions)
 
 
-def carried(hyper: Hyper, origin: Hyper, goal: Hyper) -> Hyper:
-    """The components' own prior values, in proportion to those at the two modes."""
-    own = jax.tree.map(lambda a, old, new: a * (new / old), hyper.own, origin.own, goal.own)
-    return hyper.with_own(own)
+def carried(model: Model, hyper: Hyper, origin: Laplace, goal: Laplace) -> Hyper:
+    """The components' own prior values change in proportion to those at the two modes."""
+    own = jax.tree.map(
+        lambda a, old, new: a * (new / old), hyper.own, origin.hyper.own, goal.hyper.own
+    )
+    concentration = model.weights.carried(hyper, origin.statistics.counts, goal.statistics.counts)
+    return hyper.with_own(own)._replace(concentration=concentration)
+
+
+def _in_order(hyper: Hyper, order: Int[Array, " K"]) -> Hyper:
+    return hyper.reordered(order)._replace(concentration=hyper.concentration[order])
 
 
 def nearest_mode(
@@ -167,13 +177,17 @@ def nearest_mode(
 
 
 def mismatches(model: Model, laplace: Laplace, parameters: Parameters) -> Float[Array, "K K"]:
-    """What the rows of cluster i would lose under component j, if the two may change places."""
+    """What the rows of cluster i would lose under component j, if it may take that place.
+
+    Components that are switched off take the last places.
+    """
     counts = laplace.statistics.counts
     losses = laplace.peaks[:, None] - cross_log_likelihoods(
         model.structure, parameters, laplace.statistics
     )
     losses += counts.sum() * jnp.exp(parameters.log_weights)[None] - counts[:, None]
     losses = jnp.fmin(losses, 1e30)
-    if model.exchangeable is None:
-        return losses
-    return jnp.where(model.exchangeable[:, None] == model.exchangeable[None], losses, jnp.inf)
+    if model.exchangeable is not None:
+        return jnp.where(model.exchangeable[:, None] == model.exchangeable[None], losses, jnp.inf)
+    is_first = jnp.arange(len(counts)) < parameters.alive.sum()
+    return jnp.where(is_first[:, None] == parameters.alive[None], losses, jnp.inf)
