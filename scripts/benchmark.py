@@ -4,7 +4,17 @@ import argparse
 import platform
 
 import jax
-from benchmarks import core, device, families, features, modes, quality, samplers, survey
+from benchmarks import (
+    convergence,
+    core,
+    device,
+    families,
+    features,
+    modes,
+    quality,
+    samplers,
+    survey,
+)
 from benchmarks.tools import Settings
 
 from jaxgmm.runtime.threads import cpu_count
@@ -18,6 +28,8 @@ SECTIONS = [
     families.families,
     samplers.collapsed,
     samplers.hmc,
+    convergence.converged,
+    convergence.overlap,
     modes.reliability,
     modes.arrival,
     modes.mixing,

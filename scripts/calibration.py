@@ -38,12 +38,14 @@ def main() -> None:
     parser.add_argument("--data-sets", type=int, default=500)
     parser.add_argument("--rows", type=int, default=40)
     parser.add_argument("--method", default="blocked", choices=["blocked", "collapsed", "hmc"])
+    parser.add_argument("--automatic", action="store_true", help="run until converged")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     rng = np.random.default_rng(flags.seed)
     truths = [draw_mixture(rng) for _ in range(flags.data_sets)]
     sets = [truth.simulate(flags.rows, seed=rng.integers(2**31)) for truth in truths]
-    options = {"prior": PRIOR, "n_chains": 1, "n_draws": N_DRAWS, "thin": 30}
+    lengths = {} if flags.automatic else {"n_chains": 1, "n_draws": N_DRAWS, "thin": 30}
+    options = {"prior": PRIOR, **lengths}
     if flags.method == "blocked":
         posteriors = gm.sample_many(sets, N_COMPONENTS, seed=flags.seed, **options)
     else:
@@ -52,6 +54,8 @@ def main() -> None:
             for x in sets
         ]
 
+    if flags.automatic:
+        print(f"Lengthened: {sum(post.thin > 1 for post in posteriors)} of {len(posteriors)} runs.")
     ranks = []
     for truth, x, post in zip(truths, sets, posteriors, strict=True):
         true = label_free(truth, x)

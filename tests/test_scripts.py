@@ -39,7 +39,9 @@ def test_experiments(script, n_files, tmp_path):
 
 
 def test_calibration():
-    assert "consistent with uniform" in run("scripts/calibration.py", "--data-sets=200")
+    assert "consistent with uniform" in run(
+        "scripts/calibration.py", "--data-sets=200", "--automatic"
+    )
 
 
 def test_benchmark():

@@ -1,4 +1,4 @@
-# Usage: Rscript bayesm.R rows.bin N K sweeps seed [log-likelihoods.bin]
+# Usage: Rscript bayesm.R rows.bin N K sweeps seed [trace.bin log_likelihood|parameters]
 # Prints the seconds that one chain of rnmixGibbs took.
 arguments <- commandArgs(TRUE)
 numbers <- as.integer(arguments[2:5])
@@ -20,6 +20,12 @@ if (traced) {
     }
     sum(log(density)) - length(x) / 2 * log(2 * pi)
   }
-  writeBin(sapply(seq_len(numbers[3]), log_likelihood), arguments[6])
+  parameters <- function(s) {
+    sapply(seq_len(numbers[2]), function(k) {
+      part <- draws$compdraw[[s]][[k]]
+      c(draws$probdraw[s, k], part$mu, sqrt(diag(solve(tcrossprod(part$rooti)))))
+    })
+  }
+  writeBin(as.vector(sapply(seq_len(numbers[3]), get(arguments[7]))), arguments[6])
 }
 cat(seconds, "\n")

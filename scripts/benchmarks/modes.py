@@ -111,7 +111,9 @@ def reliability(settings: Settings) -> None:
 def _bayesm_chains(x: np.ndarray, n_components: int, n_sweeps: int) -> tuple[float, np.ndarray]:
     """Its default prior assumes standardised columns."""
     standard = (x - x.mean(0)) / x.std(0)
-    runs = [peers.bayesm(standard, n_components, n_sweeps, seed, traced=True) for seed in range(8)]
+    runs = [
+        peers.bayesm(standard, n_components, n_sweeps, seed, "log_likelihood") for seed in range(8)
+    ]
     seconds, traces = zip(*runs, strict=True)
     return sum(seconds), np.array(traces) - len(x) * np.log(x.std(0)).sum()
 
@@ -133,7 +135,7 @@ def mixing(settings: Settings) -> None:
             seconds, traces = _bayesm_chains(x, k, 1500)
             peer = _effective_draws(traces[:, 500:]) / seconds
         for prior in gm.Prior(5, x.mean(0), 0.01, dof, dof * x.var(0)), None:
-            run = partial(quietly, x, k, prior=prior, seed=settings.seed)
+            run = partial(quietly, x, k, prior=prior, n_draws=1000, seed=settings.seed)
             rate = _effective_draws(run().log_likelihood) / warm_seconds(run, settings)
             cells += [rate, rate / peer]
         row(f"{name}, K={k}", peer, *cells)

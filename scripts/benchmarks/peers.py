@@ -11,13 +11,21 @@ import numpy as np
 
 
 def bayesm(
-    x: np.ndarray, n_components: int, n_sweeps: int, seed: int = 0, traced: bool = False
+    x: np.ndarray, n_components: int, n_sweeps: int, seed: int = 0, traced: str | None = None
 ) -> tuple[float, np.ndarray | None]:
-    """One chain's own time, without R's start-up, and on request its log-likelihoods."""
+    """One chain's own time, without R's start-up, and the `traced` values of each sweep:
+    "log_likelihood", or "parameters" for each component's weight, means and sds."""
     with tempfile.TemporaryDirectory() as folder:
         rows, trace = Path(folder) / "rows.bin", Path(folder) / "trace.bin"
         x.T.tofile(rows)
-        arguments = [rows, len(x), n_components, n_sweeps, seed, *[trace] * traced]
+        arguments = [
+            rows,
+            len(x),
+            n_components,
+            n_sweeps,
+            seed,
+            *([trace, traced] if traced else []),
+        ]
         command = ["Rscript", Path(__file__).with_name("bayesm.R"), *map(str, arguments)]
         # Its matrices are too small to gain from BLAS threads, which only slow it down.
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

@@ -83,6 +83,8 @@ def scores(case: Case, covariance_type: str, method: str) -> np.ndarray:
     k, options = case.n_components, {"covariance_type": covariance_type}
     if method == "sample" and covariance_type != "full":  # which keeps the section short
         return np.full(2, np.nan)
+    if method == "sample":  # hundreds of runs to convergence would take hours
+        options["n_draws"] = 1000
     if method == "mclust":
         answers = peers.mclust([split[:2] for split in case.splits], k, covariance_type)
     elif method == "sklearn":

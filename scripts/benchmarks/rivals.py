@@ -106,7 +106,7 @@ def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, data: 
         )
         variates = gibbs.draw_variates(key, model, state.hyper, old, scaled.counts)
         hyper = gibbs.draw_hyper(variates, model, state.hyper, old, scaled.counts)
-        new = gibbs.draw_parameters(variates, model, hyper, scaled, old.family)
+        new = gibbs.draw_parameters(variates, model, hyper, scaled, old)
         energy = complete_log_likelihood(structure, new, drawn)
         return state._replace(parameters=new, hyper=hyper), (energy, log_likelihood)
 

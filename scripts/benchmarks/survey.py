@@ -38,7 +38,9 @@ def single(settings: Settings) -> None:
         options = {"covariance_type": kind, "init": start}
         is_served = kind == "full" and shape.n_columns <= 64  # wider rows take the others minutes
         runs: list[Callable[[int], Any] | None] = [
-            lambda n, x=x, k=k, o=options: quietly(x, k, n_chains=1, n_warmup=n, n_draws=1, **o),
+            lambda n, x=x, k=k, o=options: quietly(
+                x, k, n_chains=1, n_warmup=0, n_draws=1, thin=n, **o
+            ),
             partial(peers.bayesm_steps, x, k) if is_served and found("bayesm") else None,
             lambda n, x=x, k=k, o=options: gm.fit(x, k, tol=0, max_iter=n, reg_covar=1e-3, **o),
             partial(peers.scikit_learn_steps, x.astype(np.float32), k, covariance_type=kind)
