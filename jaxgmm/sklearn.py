@@ -251,6 +251,7 @@ class GibbsGaussianMixture(_Estimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         options = self.get_params(deep=False)
         del options["random_state"]
+        as_count(self.n_components, "n_components")  # its attributes could not follow a range
         options |= {"seed": self._seed(), "progress": bool(options.pop("verbose"))}
         x = self._read(X, fitting=True, reset=True)
         self.posterior_ = post = calls.sample(x, sample_weight=sample_weight, **options)

@@ -175,7 +175,7 @@ def test_ctrl_c_keeps_an_automatic_runs_draws(monkeypatch):
 
     monkeypatch.setattr(driver._Advance, "group", interrupted)
     with pytest.warns(gm.ConvergenceWarning, match="Interrupted"):
-        assert gm.sample(SLOW, 2).n_draws > 0
+        assert gm.sample(SLOW, 2).n_draws == 1000
 
 
 def test_any_function_of_the_draws_is_summarised():
@@ -188,5 +188,10 @@ def test_any_function_of_the_draws_is_summarised():
     assert summary["half"].mean == pytest.approx(np.nanmean(half))
     assert summary["half"].ess_bulk == pytest.approx(summary["gap"].ess_bulk / 2, rel=0.15)
     assert not post.summarise(gap + np.arange(8)[:, None]).diagnosis.ok
+    # Leaving draws out must not hide that the chains disagree, nor that one has none.
+    apart = (gap - gap.mean()) / gap.std() + np.resize([0.25, -0.25], (8, 1))
+    is_kept = np.random.default_rng(0).random(gap.shape) < 0.2
+    assert post.summarise(np.where(is_kept, apart, np.nan)).diagnosis.rhat > 1.02
+    assert not post.summarise(np.where(np.arange(8)[:, None], gap, np.nan)).diagnosis.ok
     with pytest.raises(ValueError, match=r"begins with \(8, 1000\)"):
         post.summarise(gap.ravel())

@@ -15,6 +15,7 @@ from scipy import special
 import jaxgmm as gm
 from jaxgmm.kernels.blocked import BlockedSweep
 from jaxgmm.kernels.marginal import coordinates, move
+from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import take
@@ -212,3 +213,16 @@ def test_modes_are_proposed_with_the_stated_odds(seed):
     np.testing.assert_allclose(
         np.exp(log_odds), chances[there, here] / chances[here, there], rtol=0.02
     )
+
+
+def test_with_fixed_weights_the_concentration_does_not_weigh_modes():
+    def difference(concentration):
+        kernel = gm.BlockedGibbs(2, prior=gm.Prior(concentration), fixed={"weights": [0.5, 0.5]})
+        model = kernel.prepare(blobs([0], size=80)).target.model
+        counts = np.array([[80, 0.001], [70, 10]])
+        statistics = Statistics(counts, counts, np.zeros((2, 2, 1)), counts[..., None, None])
+        at_each = jax.jit(jax.vmap(coordinates.Coordinates.of, (None, None, 0)))
+        with jax.enable_x64(True):
+            return np.diff(at_each(model, model.first_hyper, statistics).log_constant)
+
+    assert difference(0.05) == pytest.approx(difference(100))

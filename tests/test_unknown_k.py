@@ -144,3 +144,17 @@ def test_other_calls_refuse_independent_means():
     for call in (gm.fit, gm.evidence):
         with pytest.raises(ValueError, match="independent means"):
             call(X, 2, prior=gm.Prior.richardson_green())
+
+
+@pytest.mark.slow
+def test_a_collapse_onto_ties_is_named():
+    with pytest.raises(FloatingPointError, match="tied values"):
+        gm.sample(blobs([0], 200).round(), range(1, 13), prior=gm.Prior.richardson_green())
+
+
+@pytest.mark.slow
+def test_a_table_of_noise_alone_is_described():
+    x = np.random.default_rng(0).uniform(size=(200, 2))
+    post = gm.sample(x, range(1, 7), noise=True, n_draws=500)
+    assert (post.n_occupied == 0).mean() > 0.2 and post.average().noise_weight > 0.9
+    assert "0 in" in repr(post.summary())

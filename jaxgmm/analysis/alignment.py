@@ -94,7 +94,9 @@ def find_cluster_orders(
 ) -> Int[NDArray, "C S K"]:
     """For an unknown K: the clusters alone are aligned, and a typical draw's come first."""
     orders = np.argsort(~occupied, axis=2, kind="stable")
-    width = 4 * ceil_div(occupied.sum(2).max(), 4)  # in steps, so that few programs compile
+    width = 4 * ceil_div(
+        occupied.sum(2).max(initial=1), 4
+    )  # in steps, so that few programs compile
     front = orders[..., :width]
     clusters, holds_rows = (
         ensemble.parameters.of_components(front),

@@ -33,28 +33,46 @@ UNKNOWN = Convergence(*[np.nan] * 5)
 def assess(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Convergence:
     """`start_order` lists the chains so that those which began alike are neighbours.
 
-    A NaN marks a draw in which the quantity does not exist. It counts as the median, which tells
-    nothing, and the effective sizes shrink by the share of such draws.
+    A NaN marks a draw in which the quantity does not exist.
     """
-    exists = ~np.isnan(draws)
-    if draws.shape[1] < FEWEST_DRAWS or not exists.any() or not np.ptp(values := draws[exists]):
+    if np.isnan(draws).any():
+        return _assess_existing(draws, start_order)
+    if draws.shape[1] < FEWEST_DRAWS or draws.min() == draws.max():
         return UNKNOWN
-    share = exists.mean()
-    halves = _split(draws if share == 1 else np.where(exists, draws, np.median(values)))
+    halves = _split(draws)
     scores = _normal_scores(halves), _normal_scores(abs(halves - np.median(halves)))
-    tails = [_ess(halves <= level) for level in np.quantile(values, [0.05, 0.95])]
+    tails = [_ess(halves <= level) for level in np.quantile(draws, [0.05, 0.95])]
     nested = (
         [_nested_rhat(z, start_order) for z in scores] if len(draws) >= MANY_CHAINS else [np.nan]
     )
-    mcse = values.std(ddof=1) / np.sqrt(share * _ess(halves))
-    results = (
+    mcse = draws.std(ddof=1) / np.sqrt(_ess(halves))
+    values = (
         np.fmax(_rhat(scores[0]), _rhat(scores[1])),
-        share * _ess(scores[0]),
-        share * min(tails),
+        _ess(scores[0]),
+        min(tails),
         mcse,
         np.fmax.reduce(nested),
     )
-    return Convergence(*map(float, results))
+    return Convergence(*map(float, values))
+
+
+def _assess_existing(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Convergence:
+    """Each chain's are thinned or repeated to one length. Chains must also agree on how often
+    the quantity exists, since one that has none is left out."""
+    exists = ~np.isnan(draws)
+    chains = start_order[exists.any(1)[start_order]]
+    counts = exists.sum(1)[chains, None]
+    length = int(np.median(counts)) if len(chains) else 0
+    if length < FEWEST_DRAWS:
+        return UNKNOWN._replace(ess_bulk=1.0, ess_tail=1.0)
+    times = np.argsort(~exists[chains], axis=1, kind="stable")
+    times = np.take_along_axis(times, np.arange(length) * counts // length, 1)
+    own = assess(draws[chains[:, None], times], np.arange(len(chains)))
+    presence = assess(exists.astype(float), start_order)
+    return own._replace(
+        rhat=float(np.fmax(own.rhat, presence.rhat)),
+        nested_rhat=float(np.fmax(own.nested_rhat, presence.nested_rhat)),
+    )
 
 
 def plain_rhat(draws: Float[NDArray, "C S"]) -> float:

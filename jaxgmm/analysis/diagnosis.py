@@ -152,6 +152,8 @@ def _chain_faults(trapped: list[int], draws: Draw, agreement: Agreement | None) 
             if agreement is None
             else "Sample again with a higher effort, or from the best chain's last draw with "
             f"init=post.draw({levels.argmax()}, -1)."
+            if draws.parameters.alive.all()
+            else "Sample again with a higher effort."
         )
         faults.append(
             f"{_chains(trapped)} trapped in a poorer mode, up to {np.ptp(levels):,.0f} "

@@ -235,7 +235,7 @@ def sample(
         **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
         **vars(run.options),
         "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
-        "init": init and (init.weights, init.means, init.scales, init.family_values),
+        "init": init and (init.weights, init.means, init.scales, init.family_values, init.columns),
         "method": (method, moves),
         "n_chains": n_chains,
         "n_warmup, n_draws or thin": (*schedule, is_automatic),

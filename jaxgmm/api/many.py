@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api.calls import read_dtype, read_policy, read_schedule, read_stopping
-from jaxgmm.api.supervision import LIMIT_ADVICE, Judge
+from jaxgmm.api.supervision import LIMIT_ADVICE, Judge, collapse_explained
 from jaxgmm.data.reading import read_table
 from jaxgmm.data.table import Table
 from jaxgmm.data.validation import as_count, as_key
@@ -127,7 +127,8 @@ def sample_many(
     works = [
         Sampling(judge.run, request, judge if is_automatic else None).work() for judge in judges
     ]
-    posteriors = list(map(Judge.posterior, judges, run_together(works)))
+    with collapse_explained(runs[0]):
+        posteriors = list(map(Judge.posterior, judges, run_together(works)))
     doubtful = [not p.diagnose().ok if is_automatic else p.plain_faults() for p in posteriors]
     _warn_of(
         [i for i, flag in enumerate(doubtful) if flag],

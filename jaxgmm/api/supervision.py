@@ -1,9 +1,11 @@
 """What surrounds a sampling run: its verdicts, its checkpoints, Ctrl-C and warnings."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning, shortfall
+from jaxgmm.model.prior import RichardsonGreen
 from jaxgmm.results.checkpoints import CheckpointFile
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.sampling import Request, Sampling, sample_alone
@@ -43,11 +45,15 @@ def supervise(
 
     sampling = Sampling(run, request, judge if is_automatic else None, report)
     try:
-        trace = sample_alone(sampling, file.read() if file else None)
+        with collapse_explained(run):
+            trace = sample_alone(sampling, file.read() if file else None)
     except KeyboardInterrupt:
         if file is not None and latest.get is not None:
             file.save(latest.get())
-        if not (part := latest.with_draws() or (judge.last and judge.last[0])):
+        part = latest.with_draws()
+        if judge.last and not (part and 2 * part.n_draws > request.schedule.n_kept):
+            part = judge.last[0]  # the last whole round says more than the start of the next
+        if part is None:
             raise
         post = judge.posterior(part)
         if is_automatic:
@@ -63,6 +69,20 @@ def supervise(
         is_short = shortfall(diagnosis, trace.draws) > 0
         _warn(f"{diagnosis.verdict} {LIMIT_ADVICE}" if is_short else diagnosis.verdict)
     return post
+
+
+@contextmanager
+def collapse_explained(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        if not isinstance(run.options.prior, RichardsonGreen):
+            raise
+        raise FloatingPointError(
+            "A component collapsed, most likely onto tied values. Prior.richardson_green() takes "
+            "them as exact, so its posterior is then improper. The default prior takes rounded "
+            "values as intervals, and so does gm.Prior(mean_covariance=...)."
+        ) from error
 
 
 def _warn(message: str) -> None:

@@ -34,6 +34,7 @@ from jaxgmm.results.summary import (
     describe_occupancy,
     describe_prior,
     describe_reading,
+    likeliest_count,
     measure,
 )
 from jaxgmm.runs.methods import prior_function
@@ -172,7 +173,7 @@ class Posterior(Mixtures):
                 ensemble.pick(np.flatnonzero(self._is_typical)),
                 occupied[self._is_typical],
             )
-            clusters = np.flatnonzero(self._usually_occupied)
+            clusters = np.arange(max(likeliest_count(self.n_occupied), 1))
             ensemble = ensemble.of_components(np.tile(clusters, (ensemble.size, 1)))
             occupied = occupied[:, clusters]
         return average_of(ensemble, occupied, self.columns)
@@ -321,7 +322,7 @@ class Posterior(Mixtures):
     def _is_typical(self) -> Bool[NDArray, "C S"]:
         """The draws whose components are described: for an unknown K, those with the likeliest
         number of clusters."""
-        is_likeliest = self.n_occupied == np.bincount(self.n_occupied.ravel()).argmax()
+        is_likeliest = self.n_occupied == likeliest_count(self.n_occupied)
         return is_likeliest | (not self._run.model.learns_count)
 
     @property

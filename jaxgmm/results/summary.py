@@ -209,7 +209,7 @@ def describe_counts(
     drawn: Int[NDArray, "C S"], n_occupied: Int[NDArray, "C S"], most: int
 ) -> list[str]:
     """Notes for an unknown K."""
-    likeliest = int(np.bincount(n_occupied.ravel()).argmax())
+    likeliest = likeliest_count(n_occupied)
     notes = [
         f"K, counting empty components: {_shares(drawn, 1)} of draws.",
         f"Clusters, which hold rows: {_shares(n_occupied, 1)} of draws. The table describes the "
@@ -218,6 +218,11 @@ def describe_counts(
     if (drawn == most).mean() > 0.01:
         notes.append(f"K often reaches its limit of {most}; a wider range may change the answer.")
     return notes
+
+
+def likeliest_count(n_occupied: Int[NDArray, "C S"]) -> int:
+    """Of clusters; 0 only if noise takes every row in every draw."""
+    return int(np.bincount(n_occupied[n_occupied > 0], minlength=1).argmax())
 
 
 def _shares(counts: Int[NDArray, "C S"], digits: int = 0) -> str:

@@ -95,11 +95,7 @@ class Search:
             lineages = [Lineage(take(seeds[-1], i), scores[i]) for i in best]
             met += yield from self._improve(self.sample, lineages, SHORT, rng, start is None)
             ends = np.r_[ends, [lineage.score for lineage in lineages]]
-            if not np.isfinite(ends.max()):
-                raise FloatingPointError(
-                    "Every start ended in a covariance that is too nearly singular for float64. "
-                    "Check x for wild values, or give a prior with a larger scale."
-                )
+            _require_a_survivor(ends)
             close = same_score(self.run.total_weight) if self.is_whole else MARGIN
             n_agreeing = (ends > ends.max() - close).sum()
             if start is not None or self.plan.is_enough(self.wave, len(seeds), n_agreeing):
@@ -153,6 +149,7 @@ class Search:
 
     def leaders(self, states: EMState, votes: NDArray, most: int) -> tuple[EMState, NDArray]:
         scores = self.scores(states)
+        _require_a_survivor(scores)
         chosen, votes = climbs.distinct(states.parameters, states.counts, scores, votes, most)
         return take(states, chosen), votes
 
@@ -255,6 +252,14 @@ class Search:
     def _margin(self, stage: Stage) -> float:
         is_rough = stage is self.sample and not self.is_whole
         return MARGIN + is_rough * policy.sample_noise(self._weight(stage))
+
+
+def _require_a_survivor(scores: Float[NDArray, " C"]) -> None:
+    if not np.isfinite(scores.max()):
+        raise FloatingPointError(
+            "Every start ended in a covariance that is too nearly singular for float64. "
+            "Check x for wild values, or give a prior with a larger scale."
+        )
 
 
 def _evenly_weighted(model: Model) -> Model:

@@ -63,7 +63,8 @@ class Coordinates(NamedTuple):
             structure, prior, learned
         )
         constant += conjugate.log_marginal(components, learned, statistics)
-        constant += ((shapes - 0.5) * log(shapes) - shapes - log_gamma(shapes)).sum()
+        normalisers = (shapes - 0.5) * log(shapes) - shapes - log_gamma(shapes)
+        constant += jnp.where(is_free(model)[: len(shapes)], normalisers, 0).sum()
         return cls(
             learned,
             statistics,
