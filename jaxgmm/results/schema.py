@@ -192,7 +192,7 @@ def trace_of(method: str, state_type: type, thin: int) -> Folder:
             "modes": ("modes", _MODES),
             "init": ("init", PARAMETERS),
             "marginal": ("marginal", _MARGINAL),
-            **_same("warm_at", "work"),
+            **_same("warm_at", "work", "rival_needs"),
         },
     )
 

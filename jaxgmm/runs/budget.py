@@ -15,9 +15,9 @@ from jaxgmm.runtime.run import Run
 
 LIMIT = 7e10
 """Of an automatic run at an effort of 1."""
-LEAST_LIMIT = 5
-"""In plain runs of the default length, for tables on which even that is costly."""
-WORTH_COMPILING = 8e9
+LEAST_LIMIT = 4
+"""In runs of the default length, for tables on which even that is costly."""
+WORTH_COMPILING = 1e10
 """Shorter work is left to plain sweeps, and to the programs that tables share."""
 LARGE_PASS = 2e4
 """From this on, posteriors are close enough to Gaussian to try HMC in the first warm-up."""

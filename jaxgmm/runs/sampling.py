@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.target import Marginal
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import repeat
 from jaxgmm.runs import budget, tuning
@@ -26,6 +27,7 @@ _ADVICE = "Lower n_chains or n_draws; thin keeps fewer draws of a long run."
 _PILOT = Schedule(50, 50)
 """The first steps of a warm-up, which show how slowly plain sweeps mix."""
 _SLOW = 12
+"""An autocorrelation time from which HMC can pay."""
 _KEPT_SHARE = 0.8
 """When a run is lengthened, the rest of its draws so far join the warm-up."""
 _FAR = 4
@@ -130,7 +132,7 @@ class Sampling:
             checkpoint, pilot = yield from advance(stage, trace.checkpoint, _PILOT)
             trace = trace._replace(checkpoint=checkpoint)
             if agreed(tuning.slowness(pilot.parameters), self.run.devices) > _SLOW:
-                trace = yield from self._tuned(trace, most_modes)
+                trace = _with_marginal(trace, (yield from self._tune(trace, most_modes)))
         work = self._work_of(trace, self.request.schedule.n_steps)
         return trace._replace(warm_at=n_warmup, work=work)
 
@@ -140,7 +142,7 @@ class Sampling:
             shortfall := float(agreed(self.shortfall(trace), self.run.devices))
         ):
             return None
-        first = self._work_of(trace._replace(marginal=None), self.request.schedule.n_steps)
+        first = self._work_of(trace, self.request.schedule.n_steps)
         limit = self.request.plan.effort * max(budget.LIMIT, budget.LEAST_LIMIT * first)
         length, steps_left = trace.n_draws * trace.thin, MOST_STEPS - int(trace.checkpoint.step)
         each = self._work_of(trace, length)
@@ -148,20 +150,36 @@ class Sampling:
         if (growth := budget.choose_growth(shortfall, affordable)) < 2:
             return None
         work = (growth - _KEPT_SHARE) * each
-        # New moves begin the draws afresh, which needs room for a round as long as the last.
-        is_far = (
-            shortfall > _FAR and shortfall * each > budget.WORTH_COMPILING and affordable > _FAR
-        )
-        if is_far and (most_modes := self._most_modes(work / _REPAID)):
-            tuned = yield from self._tuned(trace, most_modes)
-            n_modes = 1 if tuned.marginal is None else int((tuned.marginal.shares > 0).sum())
-            trace = trace._replace(work=trace.work + tuning.work_of(self._costs, n_modes))
-            if tuned.marginal is not None:
-                return self._restarted(
-                    tuned._replace(work=trace.work), max(work / _FAR, 1.5 * each)
-                )
+        needed = shortfall * each
+        # Other moves begin the draws afresh, which needs room for a round as long as the last.
+        if shortfall > _FAR and needed > budget.WORTH_COMPILING and affordable > _FAR:
+            trace, changed = yield from self._reconsider(trace, needed, work / _REPAID)
+            if changed is not None:
+                return self._restarted(changed, max(work / _FAR, 1.5 * each))
         kept = trace.thinned(growth, int(_KEPT_SHARE * trace.n_draws / growth))
         return kept._replace(work=trace.work + work)
+
+    def _reconsider(
+        self, trace: Trace, needed: float, spare: float
+    ) -> Work[tuple[Trace, Trace | None]]:
+        """The trace, charged for any tuning; and the same with other moves, if they may be better.
+
+        Accepted moves need not help, so plain sweeps and tuned ones compete by the work that each
+        last seemed to need. A short round understates that, which gives the loser another chance.
+        """
+        is_behind = trace.rival_needs is None or needed > trace.rival_needs
+        if trace.marginal is not None and trace.rival_needs is not None and is_behind:
+            return trace, _with_marginal(trace, None)._replace(rival_needs=needed)
+        most_modes = self._most_modes(spare)
+        if not most_modes or (trace.marginal is None and not is_behind):
+            return trace, None
+        marginal = yield from self._tune(trace, most_modes)
+        n_modes = 1 if marginal is None else int((marginal.shares > 0).sum())
+        trace = trace._replace(work=trace.work + tuning.work_of(self._costs, n_modes))
+        if marginal is None:
+            return trace, None
+        rival_needs = needed if trace.marginal is None else trace.rival_needs
+        return trace, _with_marginal(trace, marginal)._replace(rival_needs=rival_needs)
 
     def _restarted(self, trace: Trace, work: float) -> Trace:
         """With new moves, all draws so far were warm-up. They may need a far shorter round."""
@@ -173,9 +191,9 @@ class Sampling:
             work=trace.work + self._work_of(trace, n_warmup + trace.n_draws * thin),
         )
 
-    def _tuned(self, trace: Trace, most_modes: int) -> Work[Trace]:
+    def _tune(self, trace: Trace, most_modes: int) -> Work[Marginal | None]:
         key = random.subkeys(agreed(self.request.key, self.run.devices), 2)[0]
-        marginal = yield from tuning.tune(
+        return tuning.tune(
             Search(self.run, key, self.request.plan),
             replace(self.stage, moves=trace.moves),
             trace.checkpoint,
@@ -183,8 +201,6 @@ class Sampling:
             self._costs,
             most_modes,
         )
-        checkpoint = tuning.with_tally(trace.checkpoint, marginal)
-        return trace._replace(checkpoint=checkpoint, marginal=marginal)
 
     def _most_modes(self, work: float) -> int:
         """How many can be approximated with so much work."""
@@ -232,6 +248,11 @@ def _require_resumable(run: Run, trace: Trace, n_draws: int) -> None:
     # Old and new draws are held twice while they are joined.
     schedule = Schedule(int(trace.checkpoint.step), trace.n_draws + n_draws, trace.thin)
     require_room(run, schedule, 2 * len(trace.checkpoint.keys))
+
+
+def _with_marginal(trace: Trace, marginal: Marginal | None) -> Trace:
+    checkpoint = tuning.with_tally(trace.checkpoint, marginal)
+    return trace._replace(checkpoint=checkpoint, marginal=marginal)
 
 
 def _start(driver: Driver, chains: tuple) -> tuple:

@@ -28,6 +28,8 @@ class Trace(NamedTuple):
     """The step at which the warm-up ends, once the moves have been chosen."""
     work: float = 0.0
     """What the rounds of an automatic run have been granted so far."""
+    rival_needs: float | None = None
+    """The work to converge that was last estimated with `marginal` switched the other way."""
 
     @property
     def n_draws(self) -> int:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 from jaxgmm.kernels.em import EMState
 from jaxgmm.kernels.marginal.move import Tally
@@ -31,9 +30,15 @@ MOST_MODES = 16
 _N_SWEEPS = 8000
 """About what the climbs and the trials are worth."""
 _MOST_CHAINS, _N_DRAWS = 16, 48
-_ACCEPTANCE, _QUARTER_TURN, _MOST_LEAPFROG, _N_MOVES = 0.7, 1.5, 32, 12
+"""The chains that trials copy, and the earlier draws that are climbed from."""
+_N_MOVES, _N_JUMPS = 12, 48
+"""For each chain in a trial."""
+_ACCEPTANCE, _QUARTER_TURN, _MOST_LEAPFROG = 0.7, 1.5, 32
 _CLEAR_LEAD = 1.3
-_LEAST_GAIN, _LEAST_JUMP_ACCEPTANCE = 2, 1e-3
+"""By which HMC under the first mode's approximation must beat that under the nearest one's."""
+_LEAST_GAIN = 2
+"""Of HMC over sweeps, for equal work."""
+_LEAST_JUMP_ACCEPTANCE = 1e-3
 
 
 def slowness(parameters: Parameters) -> float:
@@ -60,6 +65,8 @@ def tune(
     states, keys, levels = take(checkpoint.chains, chains)
     starts = _places(stage, Starts(states.parameters, states.hyper), draws, chains)
     optima, shares = yield from _modes(search, *starts, most_modes)
+    if not len(shares):  # every climb collapsed
+        return None
     arithmetic = stage.arithmetics.options[levels.max()]
     approximations = yield from laplace.approximate(
         replace(stage, moves=Moves()), arithmetic, optima
@@ -69,11 +76,11 @@ def tune(
     untuned = Marginal(
         take(agreed(approximations, stage.devices), slots % len(shares)),
         np.pad(shares, (0, len(slots) - len(shares))),
-        np.int32(1),
-        np.array([1, 0], np.int32),
-        np.float64(0),
-        np.int32(1),
-        np.int32(len(slots)),
+        interval=np.int32(1),
+        n_kinds=np.array([1, 0], np.int32),
+        step_size=np.float64(0),
+        n_leapfrog=np.int32(1),
+        n_hmc_modes=np.int32(len(slots)),
     )
     keys = keys + random.sibling_key(np.zeros(2, np.uint32), random.Sibling.TRIAL)[None]
     trials = _Trials(stage, Checkpoint(states, keys, levels, checkpoint.step))
@@ -86,12 +93,11 @@ def tune(
     n_hmc, n_jumps = int(best.speed > _LEAST_GAIN * 2 / costs.sweep), 0
     if len(shares) > 1:
         jumps = untuned._replace(n_kinds=np.array([0, 1], np.int32))
-        tally = yield from trials.run(jumps, 48)
+        tally = yield from trials.run(jumps, _N_JUMPS)
         # As much work as HMC, or less if that passes between the modes too.
         share = 1 if best is bounded else 1 / 4
-        n_jumps = math.ceil(share * hmc_cost / jump_cost) * (
-            tally.acceptance > _LEAST_JUMP_ACCEPTANCE
-        )
+        if tally.acceptance > _LEAST_JUMP_ACCEPTANCE:
+            n_jumps = math.ceil(share * hmc_cost / jump_cost)
     if not n_hmc and not n_jumps:
         return None
     # Sweeps keep a fifth of the work beside HMC, and a third beside jumps alone.
@@ -152,9 +158,10 @@ def _modes(
     states = yield from search.climb_on(search.exact, starts._replace(hyper=hyper))
     scores = climbs.scores_of(states)
     chosen, visits = climbs.distinct(states.parameters, states.counts, scores, visits, len(scores))
-    scores = scores[chosen]
-    shares = softmax(scores / CHAIN_TEMPERATURE) + visits**0.5 / max((visits**0.5).sum(), 1)
-    kept = np.flatnonzero((visits > 0) | (scores > scores.max() - MARGIN))
+    shortfalls = scores.max() - scores[chosen]
+    parts = np.exp(-shortfalls / CHAIN_TEMPERATURE), np.sqrt(visits)
+    shares = np.sum([part / max(part.sum(), 1) for part in parts], 0)
+    kept = np.flatnonzero((visits > 0) | (shortfalls < MARGIN))
     kept = kept[np.argsort(-shares[kept], kind="stable")[:most]]
     return take(states, chosen[kept]), shares[kept] / shares[kept].sum()
 
