@@ -115,7 +115,7 @@ def test_matches_bayesm(reference):
 def test_vague_prior_gives_no_nan(concentration):
     x = blobs([-4, 0, 4, 5], size=25)
     prior = gm.Prior.normal_gamma(0, 0.05, 0.05, 0.05, concentration)
-    post = gm.sample(x, 6, prior=prior, n_chains=256, n_warmup=0, n_draws=300)
+    post = gm.sample(x, 6, prior=prior, n_chains=256, n_warmup=1, n_draws=300)
     assert (post.n_occupied < 6).any()
     for values in (
         post.weights,

@@ -24,9 +24,9 @@ from jaxgmm.search.policy import Policy
 
 DEFAULT_SCHEDULE = Schedule(500, 1000)
 _ADVICE = "Lower n_chains or n_draws; thin keeps fewer draws of a long run."
-_PILOT = Schedule(50, 50)
+_PILOT = Schedule(10, 90)
 """The first steps of a warm-up, which show how slowly plain sweeps mix."""
-_SLOW = 12
+_SLOW = 8
 """An autocorrelation time from which HMC can pay."""
 _KEPT_SHARE = 0.8
 """When a run is lengthened, the rest of its draws so far join the warm-up."""

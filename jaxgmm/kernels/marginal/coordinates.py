@@ -22,7 +22,7 @@ from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.target import Target
 from jaxgmm.numerics.special import log, log_gamma
 from jaxgmm.rows.allocation import Expected
-from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.arithmetic import TOLERANCE, Arithmetic
 from jaxgmm.rows.passes import pass_over_rows
 from jaxgmm.rows.rounding_bound import rounding_error
 from jaxgmm.shapes import Array, Bool, Float, NDArray
@@ -32,7 +32,7 @@ class Point(NamedTuple):
     position: Float[Array, " P"]
     parameters: Parameters
     log_density: Float[Array, ""]
-    """Comparable between the coordinates of different modes."""
+    """Comparable between the coordinates of different modes. NaN where it cannot be computed."""
     gradient: Float[Array, " P"]
     rounding_error: Float[Array, ""]
 
@@ -126,10 +126,13 @@ class Coordinates(NamedTuple):
 
         slopes, rest = jax.grad(scores, has_aux=True)(parameters)
         standard, own_slopes = jax.value_and_grad(self._log_standard_density)(position)
+        # Far from the mode these two cancel, and what rounding leaves could look like a gain.
+        is_precise = 16 * np.finfo(rest.dtype).eps * (abs(standard) + abs(rest)) < TOLERANCE
+        log_density = self.log_constant + standard + rest + totals.log_normaliser
         return Point(
             position,
             parameters,
-            self.log_constant + standard + rest + totals.log_normaliser,
+            jnp.where(is_precise, log_density, jnp.nan),
             own_slopes + pull_back(slopes)[0],
             rounding_error(target, arithmetic, parameters, totals.statistics),
         )
