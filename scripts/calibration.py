@@ -33,6 +33,15 @@ def label_free(mixture: gm.Mixture, x: np.ndarray) -> dict[str, float]:
     }
 
 
+def spaced_draws(post: gm.Posterior, rng: np.random.Generator) -> list[gm.Mixture]:
+    """From a random first one: `sample_many` gives all data sets the same random numbers, so the
+    same steps of each would make their ranks depend on each other."""
+    stride = post.log_likelihood.size // N_DRAWS
+    positions = rng.integers(stride) + stride * np.arange(N_DRAWS)
+    chosen = np.unravel_index(positions, post.log_likelihood.shape)
+    return list(map(gm.Mixture, post.weights[chosen], post.means[chosen], post.covariances[chosen]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-sets", type=int, default=500)
@@ -44,7 +53,7 @@ def main() -> None:
     rng = np.random.default_rng(flags.seed)
     truths = [draw_mixture(rng) for _ in range(flags.data_sets)]
     sets = [truth.simulate(flags.rows, seed=rng.integers(2**31)) for truth in truths]
-    lengths = {} if flags.automatic else {"n_chains": 1, "n_draws": N_DRAWS, "thin": 30}
+    lengths = {} if flags.automatic else {"n_chains": 1, "n_draws": 30 * N_DRAWS}
     options = {"prior": PRIOR, **lengths}
     if flags.method == "blocked":
         posteriors = gm.sample_many(sets, N_COMPONENTS, seed=flags.seed, **options)
@@ -59,7 +68,7 @@ def main() -> None:
     ranks = []
     for truth, x, post in zip(truths, sets, posteriors, strict=True):
         true = label_free(truth, x)
-        drawn = [list(label_free(draw, x).values()) for draw in post.as_mixtures(N_DRAWS)]
+        drawn = [list(label_free(draw, x).values()) for draw in spaced_draws(post, rng)]
         ranks.append((np.array(drawn) < list(true.values())).sum(0))
     p_values = []
     for name, column in zip(true, np.transpose(ranks), strict=True):
