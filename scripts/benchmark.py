@@ -43,6 +43,7 @@ SECTIONS = [
     survey.calls,
     survey.growth,
     device.device,
+    device.variants,
 ]
 
 

@@ -1,6 +1,6 @@
-"""Run the exactness and precision tests, then the device benchmark, and write one table.
+"""Check the answers on a GPU, time it beside the peers, try other settings, and write the tables.
 
-Needs only jax, NumPyro, NumPy, SciPy, matplotlib and pytest, and stops after 8 minutes. With no
+Needs only jax, NumPyro, NumPy, SciPy, matplotlib and pytest, and stops within 10 minutes. With no
 GPU it runs the same steps on the CPU, at smaller sizes.
 """
 
@@ -14,9 +14,10 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS, TOTAL_SECONDS = 240, 470
+TEST_SECONDS, TOTAL_SECONDS = 180, 570
 CHECKS = {
-    "blocked Gibbs, enumeration": "tests/test_blocked_gibbs.py::test_matches_enumeration",
+    "blocked Gibbs, enumeration": "tests/test_blocked_gibbs.py::test_matches_enumeration[full]",
+    "six columns": "tests/test_blocked_gibbs.py::test_matches_enumeration_in_six_columns",
     "Geweke": "tests/test_blocked_gibbs.py::test_geweke_with_the_learned_prior[full]",
     "collapsed Gibbs, enumeration": "tests/test_collapsed_gibbs.py::test_matches_enumeration",
     "HMC, enumeration": "tests/test_hmc.py::test_matches_enumeration[full]",
@@ -27,9 +28,10 @@ CHECKS = {
 }
 
 
-def run(deadline: float, *arguments: str) -> tuple[str, str]:
+def run(deadline: float, platform: str, *arguments: str) -> tuple[str, str]:
     # Several processes share the card, so none may claim most of its memory.
     environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment["JAX_DEFAULT_DEVICE"] = platform  # or the small checks would go to the CPU
     options = {
         "cwd": ROOT,
         "env": environment,
@@ -38,7 +40,7 @@ def run(deadline: float, *arguments: str) -> tuple[str, str]:
     }
     try:
         done = subprocess.run(
-            [sys.executable, *arguments], timeout=max(deadline - time.time(), 0), **options
+            [sys.executable, "-u", *arguments], timeout=max(deadline - time.time(), 0), **options
         )
     except subprocess.TimeoutExpired as expired:
         return "out of time", (expired.output or b"").decode()
@@ -49,14 +51,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output") / "gpu_check.md")
     path, start = parser.parse_args().output, time.time()
-    test = partial(
-        run, start + TEST_SECONDS, "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider"
-    )
+    deadline, probe = start + TEST_SECONDS, "import jax; print(jax.default_backend())"
+    ask = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True)
+    platform = ask.stdout.split()[-1]
+    pytest = "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider"
+    test = partial(run, deadline, platform, *pytest, *["--as-gpu"] * (platform == "cpu"))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, len(CHECKS))) as pool:
         results = dict(zip(CHECKS, pool.map(test, CHECKS.values()), strict=True))
-    results["benchmark"] = run(
-        start + TOTAL_SECONDS, "scripts/benchmark.py", "device", "--repeats=1", "--seconds=0.5"
-    )
+    benchmark = "scripts/benchmark.py", "device", "variants", "--repeats=1", "--seconds=0.3"
+    results["benchmark"] = run(start + TOTAL_SECONDS, platform, *benchmark)
     lines = [
         "| check | result |",
         "|---|---|",

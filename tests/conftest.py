@@ -12,6 +12,10 @@ os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 install_import_hook("jaxgmm", "shape_checks.checked")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", action="store_true", help="use a GPU's sizes and passes on a CPU")
+
+
 def pytest_configure(config):
     """Most of the tests' time is compilation, so workers and subprocesses share it for one run."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -27,3 +31,18 @@ def fresh_programs(monkeypatch):
     from jaxgmm.runtime import programs
 
     monkeypatch.setattr(programs, "_slot", lru_cache(programs._slot.__wrapped__))
+
+
+@pytest.fixture
+def as_gpu(monkeypatch):
+    from jaxgmm.numerics import hardware
+
+    monkeypatch.setattr(hardware, "CPU", hardware.ACCELERATOR)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def as_gpu_on_request(request):
+    if request.config.getoption("--as-gpu"):
+        from jaxgmm.numerics import hardware
+
+        hardware.CPU = hardware.ACCELERATOR

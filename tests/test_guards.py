@@ -15,8 +15,9 @@ from helpers import DATA
 
 import jaxgmm as gm
 from jaxgmm.data.reading import read_table
-from jaxgmm.numerics import memory
+from jaxgmm.numerics import container, memory
 from jaxgmm.results import archive
+from jaxgmm.runtime import threads
 
 MIXTURE = gm.Mixture([0.5, 0.5], [0, 1], [1, 1])
 posix = pytest.mark.skipif(os.name != "posix", reason="needs file modes and fork")
@@ -135,15 +136,36 @@ model.log_density(rows)
     ],
 )
 def test_the_memory_limit_is_the_containers(groups, limits, tmp_path, monkeypatch):
-    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    write_groups(tmp_path, groups, limits)
+    monkeypatch.setattr(memory, "memory_limit", lambda: container.memory_limit(tmp_path))
     memory.require_memory(2**27, "It", "")
     is_limited = 2**28 in limits.values()
     with pytest.raises(ValueError, match="container has 0.2 GiB" if is_limited else "machine has"):
         memory.require_memory(2**28 if is_limited else 2**60, "It", "")
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "count"),
+    [
+        ("0::/pod/job", {"pod/cpu.max": "250000 100000", "pod/job/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("2:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": 400_000}, 4),
+        ("2:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": -1}, 64),
+    ],
+)
+def test_threads_follow_the_containers_quota(groups, limits, count, tmp_path, monkeypatch):
+    write_groups(tmp_path, groups, limits | {"cpu,cpuacct/cpu.cfs_period_us": 100_000})
+    monkeypatch.setattr(threads, "core_limit", lambda: container.core_limit(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert threads.cpu_count() == count
+
+
+def write_groups(root, groups, limits):
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int4])

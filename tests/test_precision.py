@@ -134,7 +134,7 @@ def test_a_finished_restart_keeps_its_score_when_others_return_to_float32():
 
 
 def test_the_cheapest_sufficient_arithmetic_is_used():
-    for separation, level in [(5, 0), (1e3, 1), (1e9, 2)]:
+    for separation, level in [(5, 0), (3e4, 1), (1e9, 2)]:
         post = gm.sample(
             blobs([[0, 0], [separation, -separation]], size=2500),
             2,

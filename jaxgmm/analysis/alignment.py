@@ -14,7 +14,8 @@ from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.blocks import Block, block_rows
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import ceil_div, repeat
+from jaxgmm.numerics import hardware
+from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, namespace, repeat
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.scores import make_scorer, score
 from jaxgmm.runtime.programs import Program
@@ -41,31 +42,39 @@ def find_orders(
     ensemble, size = ensemble.without_backgrounds(), ensemble.n_components
     n_points = int(np.clip(32 * size, 128, 1024))
     n_features = ensemble.structure.n_features(ensemble.n_columns)
-    group_size = max(2**17 // (max(n_points, n_features // 4) * size), 1)
+    kind = hardware.of_device(device := ensemble.device_for(n_points))
+    # On an accelerator, the probabilities stay there, in float64.
+    room = min(kind.features // 8, 2**25) if kind.is_accelerator else kind.features
+    group_size = max(room // (max(n_points, n_features // 4) * size), 1)
+    if kind.is_accelerator:
+        group_size = min(group_size, ceil_power_of_two(ensemble.size))
     typical = np.arange(ensemble.size) if is_typical is None else np.flatnonzero(is_typical)
     n_reference = min(_REFERENCE_DRAWS, max(2**24 // (n_points * size), 16), len(typical))
     chosen = typical[np.linspace(0, len(typical) - 1, n_reference).round().astype(int)]
     sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)
     points = _probe_points(sample, in_use, n_points)
     block = Block(block_rows(points, ensemble.units, n_points)[0], None)
-    classify = Program(
-        _classify,
-        (ensemble.structure, ensemble.arithmetic),
-        threaded=True,
-        brief=ensemble.size < 10**5,
-    )
+    static = ensemble.structure, ensemble.arithmetic
+    program = Program(_classify, static, device, kind, threaded=True, brief=ensemble.size < 10**5)
+
+    def classify(members: NDArray, average: NDArray) -> tuple[Array, Array]:
+        parameters = ensemble.gather(ensemble.parameters, np.resize(members, group_size))
+        return program(parameters, block, average)
 
     def probabilities(members: NDArray) -> Float[NDArray, "group K points"]:
-        parameters = ensemble.gather(ensemble.parameters, np.resize(members, group_size))
-        return np.asarray(classify(parameters, block))[: len(members)]
+        return jax.device_get(classify(members, blank)[0])[: len(members)]
+
+    def orders_of(members: NDArray) -> Int[NDArray, "group K"]:
+        return _assign(jax.device_get(classify(members, average)[1])[: len(members)], exchangeable)
 
     def groups(members: NDArray) -> list[NDArray]:
         return np.split(members, range(group_size, len(members), group_size))
 
+    blank = np.ones((size, n_points))
     known = np.concatenate([probabilities(members) for members in groups(chosen)])
     average, orders = known[ensemble.gather(log_likelihood, chosen).argmax()], np.empty(0, int)
     for _ in range(_MOST_ROUNDS):
-        previous, orders = orders, _assign(known, average, exchangeable)
+        previous, orders = orders, _assign(_gains(known, average), exchangeable)
         average = np.take_along_axis(known, orders[..., None], 1).mean(0)
         if np.array_equal(previous, orders):
             break
@@ -75,14 +84,9 @@ def find_orders(
         average = average[usual_order(means, is_rare, exchangeable)]
     else:
         init = init._replace(family=init.family.without_backgrounds())
-        at_start = np.asarray(classify(repeat(init, group_size), block))[0]
-        average = average[_assign(average[None], at_start, exchangeable)[0]]
-    everyone = groups(np.arange(ensemble.size))
-    found = in_threads(
-        lambda members: _assign(probabilities(members), average, exchangeable),
-        everyone,
-        cpu_count(),
-    )
+        at_start = jax.device_get(program(repeat(init, group_size), block, blank)[0])[0]
+        average = average[_assign(_gains(average[None], at_start), exchangeable)[0]]
+    found = in_threads(orders_of, groups(np.arange(ensemble.size)), cpu_count())
     return np.concatenate(found).reshape(occupied.shape)
 
 
@@ -127,31 +131,39 @@ def usual_order(
 def _probe_points(sample: Ensemble, in_use: Bool[NDArray, "S K"], count: int) -> NDArray:
     """Simulated rows, in which small components are over-represented and empty ones absent."""
     log_weights = np.where(in_use, np.maximum(sample.parameters.log_weights, -50) / 2, DEAD)
-    evened = Ensemble(
-        sample.structure, sample.units, sample.parameters._replace(log_weights=log_weights)
-    )
+    evened = replace(sample, parameters=sample.parameters._replace(log_weights=log_weights))
     return evened.simulate(count, np.random.default_rng(0))[0]
 
 
 def _classify(
-    structure: Structure, arithmetic: Arithmetic, parameters: Parameters, block: Block
-) -> Array:
+    structure: Structure,
+    arithmetic: Arithmetic,
+    parameters: Parameters,
+    block: Block,
+    average: Float[Array, "K points"],
+) -> tuple[Float[Array, "S K points"], Float[Array, "S K K"]]:
     def under_one(member: Parameters) -> Array:
         scorer = make_scorer(structure, arithmetic, member)
         return score(structure, scorer, block).scores.probabilities
 
-    return jax.vmap(under_one)(parameters)
+    probabilities = jax.vmap(under_one)(parameters)
+    return probabilities, _gains(probabilities, average)
+
+
+def _gains(
+    probabilities: Float[Array, "S K points"], average: Float[Array, "K points"]
+) -> Float[Array, "S K K"]:
+    """For each draw, place and component."""
+    logs = namespace(average).log(average + 1e-6)
+    return (probabilities @ logs.T[None]).swapaxes(1, 2)
 
 
 def _assign(
-    probabilities: Float[NDArray, "S K points"],
-    average: Float[NDArray, "K points"],
-    exchangeable: Int[NDArray, " K"],
+    gains: Float[NDArray, "S K K"], exchangeable: Int[NDArray, " K"]
 ) -> Int[NDArray, "S K"]:
     from scipy.optimize import linear_sum_assignment  # a slow import, for runs that are summarised
 
-    gains = np.log(average + 1e-6) @ probabilities.swapaxes(1, 2)  # [draw, place, component]
-    gains -= 1e9 * (exchangeable[:, None] != exchangeable)
+    gains = gains - 1e9 * (exchangeable[:, None] != exchangeable)
     places = gains.argmax(1)
     orders = places.argsort(1).astype(np.int16)
     # Where no two components prefer the same place, those places are the optimum.

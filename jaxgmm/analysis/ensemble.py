@@ -15,8 +15,15 @@ from jaxgmm.model.structures import STRUCTURES, Structure
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.rows.arithmetic import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
+from jaxgmm.runtime.devices import choose_device
+from jaxgmm.runtime.hosts import is_local
 from jaxgmm.runtime.run import Run
+from jaxgmm.runtime.sizes import pass_cost
+from jaxgmm.runtime.threads import cpu_count
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
+
+_WORTH_AN_ACCELERATOR = 1e8
+"""Nanoseconds of all cores."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Ensemble:
     units: Units
     parameters: Parameters
     """NumPy arrays with any leading axes."""
+    device: jax.Device | None = None
+    """Where to evaluate it, if the user said where to run."""
 
     @classmethod
     def from_values(
@@ -47,12 +56,21 @@ class Ensemble:
     @classmethod
     def of_run(cls, run: Run, parameters: Parameters) -> "Ensemble":
         """What an algorithm found, which lacks the redundant columns."""
-        return cls(run.model.structure, run.columns.units, parameters)
+        device = next(filter(is_local, run.devices or ()), None)
+        return cls(run.model.structure, run.columns.units, parameters, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"device": None}  # it belongs to this process
+
+    def device_for(self, n_rows: int) -> jax.Device:
+        """On which to score so many rows under every member."""
+        cost = self.size * pass_cost(self.structure, self.n_components, self.n_columns, n_rows)
+        return self.device or choose_device(cost / cpu_count(), _WORTH_AN_ACCELERATOR)
 
     def widened(self, redundant: Redundant | None) -> "Ensemble":
         if redundant is None:
             return self
-        return Ensemble(self.structure, redundant.units, redundant.widen(self.parameters))
+        return replace(self, units=redundant.units, parameters=redundant.widen(self.parameters))
 
     @property
     def shape(self) -> tuple[int, ...]:

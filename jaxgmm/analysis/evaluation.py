@@ -1,8 +1,8 @@
 """Evaluate something for every member of an ensemble and every row, in float64 and bounded memory.
 
-Compiled shapes depend on the rows only through whether cells are missing, whether one pattern of
-those comes in long runs, and whether they are very few. So batches of any
-length reuse the same programs.
+On a CPU, compiled shapes depend on the rows only through whether cells are missing, whether one
+pattern of those comes in long runs, and whether they are very few. So batches of any length reuse
+the same programs. An accelerator takes far more rows at once, so there lengths go by powers of two.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,10 +19,13 @@ from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.blocks import Block, block_rows, incomplete_blocks, pad_blocks
 from jaxgmm.data.table import Table
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import ceil_div, take
+from jaxgmm.numerics import hardware
+from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, take
+from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.products import most_blocks
 from jaxgmm.runtime.programs import Program
-from jaxgmm.runtime.sizes import choose_tile
+from jaxgmm.runtime.sizes import Tile, choose_tile
 from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
@@ -52,25 +55,13 @@ def evaluate(
     query: Query, ensemble: Ensemble, x: Float[NDArray, "N D"], members: PyTree = None
 ) -> Iterator[Answer]:
     """`members` has the ensemble's leading axes, and by default is its parameters."""
-    table, n_workers = Table(x), cpu_count()
-    few = not table.has_missing and len(x) <= _FEW_ROWS and ensemble.size > 64
-    # Each piece costs a call, which for one small mixture would be most of the work.
-    width = 1 + ensemble.n_columns + ensemble.size * ensemble.n_components / 4
-    n_rows = _FEW_ROWS if few else max(int(_PIECE_VALUES / width), _PIECE_ROWS)
-    if table.has_missing:
-        n_runs = 1 + (table.missing[1:] != table.missing[:-1]).any(1).sum()
-        n_rows = RUN_ROWS if len(x) >= n_runs * RUN_ROWS else _FEW_ROWS
-    shape = n_rows, ensemble.n_columns
-    tile = choose_tile(ensemble.structure, ensemble.n_components, shape, ensemble.size)
-    n_blocks = ceil_div(n_rows, tile.block_size)
-    if table.has_missing:
-        n_blocks = min(64, _PIECE_ROWS // tile.block_size)
-    run = Program(
-        _evaluate,
-        (query, ensemble.structure, ensemble.arithmetic),
-        threaded=n_workers > 1,
-        brief=few,
-    )
+    table, device = Table(x), ensemble.device_for(len(x))
+    kind = hardware.of_device(device)
+    # Two threads keep an accelerator busy while the host prepares and collects.
+    n_workers = min(cpu_count(), 2) if kind.is_accelerator else cpu_count()
+    tile, n_blocks = _layout(kind, ensemble, table)
+    static, brief = (query, ensemble.structure, ensemble.arithmetic), _is_few(ensemble, table)
+    run = Program(_evaluate, static, device, kind, n_workers > 1, brief)
     members = ensemble.parameters if members is None else members
 
     def work(task: tuple) -> Answer:
@@ -80,7 +71,7 @@ def evaluate(
         values = run(
             ensemble.gather(members, np.where(real, group, first)), real, blocks, np.int32(n_used)
         )
-        values = np.moveaxis(np.asarray(values)[:n_used], -1, 1)
+        values = np.moveaxis(jax.device_get(values)[:n_used], -1, 1)
         return Answer(group[real], rows, values.reshape(-1, *values.shape[2:])[slots])
 
     tasks = (
@@ -90,6 +81,36 @@ def evaluate(
     )
     while batch := list(islice(tasks, 8 * n_workers)):
         yield from in_threads(work, batch, n_workers)
+
+
+def _layout(kind: Hardware, ensemble: Ensemble, table: Table) -> tuple[Tile, int]:
+    """Also the number of blocks in one call."""
+    structure, count, n_columns = ensemble.structure, ensemble.n_components, ensemble.n_columns
+    # Each piece costs a call, which for one small mixture would be most of the work.
+    width = 1 + n_columns + ensemble.size * count / 4
+    n_rows = _FEW_ROWS if _is_few(ensemble, table) else max(int(_PIECE_VALUES / width), _PIECE_ROWS)
+    n_runs = 0
+    if table.has_missing:
+        n_runs = 1 + (table.missing[1:] != table.missing[:-1]).any(1).sum()
+        n_rows = RUN_ROWS if len(table.values) >= n_runs * RUN_ROWS else _FEW_ROWS
+    if not kind.is_accelerator:
+        tile = choose_tile(kind, structure, count, (n_rows, n_columns), ensemble.size)
+        if table.has_missing:
+            return tile, min(64, _PIECE_ROWS // tile.block_size)
+        return tile, ceil_div(n_rows, tile.block_size)
+    # Values are float64, and may all return to the host.
+    kind = kind._replace(scores=kind.scores // 16, features=kind.features // 16)
+    size = min(n_rows, RUN_ROWS, max(ceil_power_of_two(len(table.values)), _FEW_ROWS))
+    group_size = choose_tile(kind, structure, count, (size, n_columns), ensemble.size).group_size
+    n_missing = n_columns * table.has_missing
+    shape, room = (count, n_columns, size), kind.for_one_of(group_size)
+    most = most_blocks(room, structure, shape, n_missing, count + n_columns)
+    needed = ceil_div(len(table.values), size) + n_runs
+    return Tile(group_size, size), min(ceil_power_of_two(needed), most)
+
+
+def _is_few(ensemble: Ensemble, table: Table) -> bool:
+    return not table.has_missing and len(table.values) <= _FEW_ROWS and ensemble.size > 64
 
 
 def _pieces(table: Table, ensemble: Ensemble, block_size: int, n_blocks: int) -> Iterator[tuple]:
@@ -130,6 +151,8 @@ def _evaluate(
             jax.vmap(partial(query.measure, structure), (0, None))(prepared, block), real
         )
 
+    if hardware.traced().is_accelerator:
+        return jax.vmap(visit)(blocks)
     one = jax.eval_shape(visit, take(blocks, 0))
     result = jnp.empty((len(blocks.rows), *one.shape), one.dtype)
     return lax.fori_loop(

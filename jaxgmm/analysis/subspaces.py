@@ -15,7 +15,9 @@ def marginal(ensemble: Ensemble, columns: list[int]) -> Ensemble:
     new = Parameters(
         old.log_weights, old.means[..., columns], whitener, old.family.of_columns(columns)
     )
-    return Ensemble(ensemble.structure.of_columns(), take(ensemble.units, columns), new)
+    return Ensemble(
+        ensemble.structure.of_columns(), take(ensemble.units, columns), new, ensemble.device
+    )
 
 
 def conditional(ensemble: Ensemble, given: list[int], values: Float[NDArray, " given"]) -> Ensemble:
@@ -33,4 +35,4 @@ def conditional(ensemble: Ensemble, given: list[int], values: Float[NDArray, " g
         )
     means = old.means[..., rest] + (0 if slopes is None else structure.whiten(slopes, surprise))
     new = Parameters(log_softmax(logs, -1), means, whitener, family.of_columns(rest))
-    return Ensemble(structure, take(ensemble.units, rest), new)
+    return Ensemble(structure, take(ensemble.units, rest), new, ensemble.device)

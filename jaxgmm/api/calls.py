@@ -26,8 +26,8 @@ from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
 from jaxgmm.runs.methods import create_run, prior_function
 from jaxgmm.runs.sampling import DEFAULT_SCHEDULE, Request
+from jaxgmm.runtime.devices import read_devices
 from jaxgmm.runtime.driver import Schedule
-from jaxgmm.runtime.placement import read_devices
 from jaxgmm.runtime.refinement import BY_DTYPE
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_alone

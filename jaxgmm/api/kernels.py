@@ -24,7 +24,7 @@ from jaxgmm.model.options import Options
 from jaxgmm.model.parameters import Parameters, covariances_of, user_scales
 from jaxgmm.model.prior import Prior
 from jaxgmm.model.target import Target
-from jaxgmm.numerics import random
+from jaxgmm.numerics import hardware, random
 from jaxgmm.numerics.arrays import is_traced
 from jaxgmm.numerics.batching import any_in_batch
 from jaxgmm.numerics.forks import require_unforked
@@ -32,6 +32,9 @@ from jaxgmm.rows.arithmetic import CENTRED, SINGLE, TOLERANCE
 from jaxgmm.rows.rounding_bound import rounding_error
 from jaxgmm.runtime.sizes import choose_tile
 from jaxgmm.shapes import Array, PyTree
+
+_FEWEST_CHAINS = 64
+"""That a step leaves room for on an accelerator, as it cannot see the `vmap` around it."""
 
 
 @jax.tree_util.register_static
@@ -42,6 +45,7 @@ class _Origin:
     kernel: "Kernel"
     names: tuple[str, ...] | None
     labelled: tuple[int, ...]
+    n_chains: int
 
 
 class Prepared(NamedTuple):
@@ -86,10 +90,12 @@ class Kernel(Options):
             table = Table(x.reshape(len(x), -1).astype(float))
         else:
             raise TypeError("With sample_weight or labels, call prepare outside jit and vmap.")
-        tile = choose_tile(self.structure, self.n_components, table.values.shape, n_chains)
+        tile = choose_tile(
+            hardware.traced(), self.structure, self.n_components, table.values.shape, n_chains
+        )
         columns = describe_columns(table, self.structure.shares_scale)
         data = make_data(table, columns, tile.block_size)
-        return self._with_model(data, _Origin(self, table.names, table.labelled))
+        return self._with_model(data, _Origin(self, table.names, table.labelled, n_chains))
 
     def init(self, key: Array, data: Any, start: Any = None) -> PyTree:
         """The first state.
@@ -130,13 +136,16 @@ class Kernel(Options):
         info : Info
             The `parameters` that were scored, with their `log_likelihood` and `counts`.
         """
+        data = self.prepare(data)
         target = self._target(data)
         step = partial(self.algorithm.step, random.key_words(key), state, target)
-        quick = step(SINGLE)
-        error = jnp.maximum(
-            quick[1].rounding_error, rounding_error(target, SINGLE, state.parameters)
-        )
-        return lax.cond(any_in_batch(error > TOLERANCE), lambda: step(CENTRED), lambda: quick)
+        n_chains = max(data.origin.n_chains, _FEWEST_CHAINS)
+        with hardware.tracing_for(hardware.traced().for_one_of(n_chains)):
+            quick = step(SINGLE)
+            error = jnp.maximum(
+                quick[1].rounding_error, rounding_error(target, SINGLE, state.parameters)
+            )
+            return lax.cond(any_in_batch(error > TOLERANCE), lambda: step(CENTRED), lambda: quick)
 
     def unpack(self, parameters: Parameters, data: Any) -> tuple[Array, Array, Array]:
         """Convert to the user's units.

@@ -40,6 +40,13 @@ class Block(NamedTuple):
         every = np.ones(len(self.rows) - 1, bool)
         return every if self.pattern is None else ~self.pattern.is_missing
 
+    def trimmed(self) -> "Block":
+        """With room for no more missing columns than some block has, for loops of fixed length."""
+        if self.pattern is None:
+            return self
+        columns = self.pattern.columns[..., : max(self.pattern.count.max(), 1)]
+        return self._replace(pattern=self.pattern._replace(columns=columns))
+
     @property
     def positions(self) -> Int[Array, " B"]:
         """A different number for every row of the table, by which its random draws are found."""

@@ -10,17 +10,10 @@ _BLOCK_OVERHEAD_ROWS = 128
 
 
 class Pattern(NamedTuple):
-    columns: Int[Array, "... D"]
+    columns: Int[Array, "... M"]
     """Positions in `[1, x]`. Only the first `count` are missing."""
     count: Int[Array, "..."]
-
-    @property
-    def is_missing(self) -> Bool[Array, " D"]:
-        """Of one block."""
-        positions = np.arange(len(self.columns), dtype=np.int32)
-        return (
-            (positions < self.count)[None] & (self.columns[None] == 1 + positions[:, None])
-        ).any(1)
+    is_missing: Bool[Array, "... D"]
 
 
 def sort_by_pattern(missing: Bool[NDArray, "N D"]) -> tuple[Int[NDArray, " N"], NDArray]:
@@ -44,5 +37,5 @@ def group_by_pattern(
     patterns = np.repeat(missing[order[firsts]], n_blocks, axis=0)
     columns = 1 + np.argsort(~patterns, axis=1, kind="stable")
     return numbers.reshape(-1, size), Pattern(
-        columns.astype(np.int32), patterns.sum(1, dtype=np.int32)
+        columns.astype(np.int32), patterns.sum(1, dtype=np.int32), patterns
     )

@@ -43,6 +43,9 @@ class Traits(NamedTuple):
     row_cost: float = 1
     update_cost: float = 1
     """Both relative to EM's."""
+    launches: int = 50
+    launches_a_row: int = 0
+    """Roughly, in one step on an accelerator."""
     brief_rows: int | None = None
     """Up to so many, compiling is most of a run's cost whatever the model."""
 
@@ -68,6 +71,10 @@ class Algorithm(ABC):
     @abstractmethod
     def empty_record(self, model: Model) -> PyTree:
         """NumPy zeros shaped as `record`, which sizes a run before anything is traced."""
+
+    def for_rows(self, states: PyTree, n_rows: int) -> PyTree:
+        """Some chains' states, for rows that another device may have padded otherwise."""
+        return states
 
     def finished(self, state: PyTree) -> Bool[Array, ""]:
         return jnp.array(False)

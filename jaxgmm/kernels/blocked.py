@@ -64,7 +64,7 @@ class BlockedSweep(Sweep):
         variates = self.draw_variates(key, model, hyper, old, statistics.counts)
         hyper = select(is_stale, hyper, self.draw_hyper(variates, model, hyper, old, counts))
         new = self.draw_parameters(variates, model, hyper, statistics, kept)
-        error = jnp.maximum(rounding_error(target, arithmetic, new, statistics), move_error)
+        error = jnp.maximum(rounding_error(target, arithmetic, new, statistics, old), move_error)
         predictive = self.predictive(model, hyper, statistics)
         info = Info(old, totals.log_likelihood, counts, error, predictive)
         return GibbsState(new, hyper, state.n_sweeps + 1, state.tally), info

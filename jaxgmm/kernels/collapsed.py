@@ -67,6 +67,7 @@ class CollapsedSweep(Sweep):
             can_jump=True,
             row_cost=10,
             update_cost=10,
+            launches_a_row=30,
         )
 
     def init(self, key: random.Key, parameters: Parameters, target: Target) -> CollapsedState:
@@ -104,6 +105,10 @@ class CollapsedSweep(Sweep):
         predictive = self.predictive(model, hyper, statistics)
         info = Info(state.parameters, swept.log_likelihood, state.counts, swept.error, predictive)
         return self.with_labels(key, state._replace(hyper=hyper), model, labels, statistics), info
+
+    def for_rows(self, states: CollapsedState, n_rows: int) -> CollapsedState:
+        labels = states.labels[:, :n_rows]
+        return states._replace(labels=np.pad(labels, ((0, 0), (0, n_rows - labels.shape[1]))))
 
     def with_labels(
         self,
@@ -149,7 +154,8 @@ class CollapsedSweep(Sweep):
             conditional = conjugate.update(components, state.hyper, statistics)
             typical = conjugate.expected(components, conditional, state.parameters)
             error = jnp.maximum(
-                swept.error, rounding_error(target, arithmetic, typical, statistics)
+                swept.error,
+                rounding_error(target, arithmetic, typical, statistics, state.parameters),
             )
 
             def scan_on(rounding: Array | None) -> tuple[Array, Array, Array]:

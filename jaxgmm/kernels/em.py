@@ -100,7 +100,7 @@ class EMStep(Algorithm):
         new, new_hyper, log_likelihood, objective, gain, entropy = self.update(
             totals, state, target
         )
-        error = rounding_error(target, arithmetic, new, statistics)
+        error = rounding_error(target, arithmetic, new, statistics, old)
         trusted = error <= TOLERANCE
         # With nearly singular covariances, rounding alone keeps the gain above a fine tolerance.
         noise = error * (

@@ -228,7 +228,6 @@ class DiagonalMatrices(Matrices):
 
 def _invert_lower(lower: Array) -> Array:
     if namespace(lower) is jnp:
-        identity = np.eye(lower.shape[-1], dtype=lower.dtype)
-        return jnp.swapaxes(linalg.solve_lower(lower[..., None, :, :], identity), -1, -2)
+        return linalg.invert_lower(lower)
     # Inverting the transpose needs no pivoting, which would spoil a badly scaled triangle.
     return np.swapaxes(np.linalg.inv(np.swapaxes(lower, -1, -2)), -1, -2)

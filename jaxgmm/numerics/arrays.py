@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.numerics import hardware
 from jaxgmm.shapes import Array, PyTree
 
 
@@ -30,7 +31,12 @@ def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 
 
 def stored(values: Array) -> Array:
-    """The same values, which XLA computes only once because it never repeats a division."""
+    """The same values, which XLA computes only once on a CPU, as it never repeats a division.
+
+    An accelerator does better to repeat the work than to store them.
+    """
+    if hardware.traced().is_accelerator:
+        return values
     return values / jnp.minimum(abs(values) + 1, 1)
 
 
@@ -56,6 +62,10 @@ def concatenate(trees: list[PyTree], axis: int = 0) -> PyTree:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def ceil_power_of_two(count: int) -> int:
+    return 1 << max(int(count) - 1, 0).bit_length()
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Linear algebra on stacks of small matrices.
 
-JAX's batched LAPACK calls are avoided. They cost 40 to 190 ns for each 2 x 2 matrix, as much as
-scoring thirty rows, and they deadlock when one program runs on each core: each call then waits
-for a thread of the pool that the others hold.
+On a CPU, JAX's batched LAPACK calls are avoided. They cost 40 to 190 ns for each 2 x 2 matrix, as
+much as scoring thirty rows, and they deadlock when one program runs on each core: each call then
+waits for a thread of the pool that the others hold. An accelerator uses JAX's routines, since a
+loop over a matrix's rows would cost it several launches for each.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import lift, stored
 from jaxgmm.shapes import Array, Float
 
@@ -50,6 +52,9 @@ def matvec(a: Float[Array, "... I J"], b: Float[Array, "... J"]) -> Float[Array,
 def inverse_cholesky(a: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
     """The lower-triangular W with W a W' = I. It holds NaN unless `a` is positive definite."""
     size = a.shape[-1]
+    if _suits_library(size):
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=a.dtype), a.shape)
+        return _solve(lax.linalg.cholesky(a, symmetrize_input=False), identity)
     if size > 2 * _PANEL:
         return _inverse_cholesky_by_panels(a)
     a = stored(a)
@@ -96,7 +101,24 @@ def solve_lower(lower: Float[Array, "... D D"], b: Float[Array, "... D"]) -> Flo
 
     shape = jnp.broadcast_shapes(lower.shape[:-1], b.shape)
     b = jnp.broadcast_to(b, shape)
-    return for_each_row(b.shape[-1], add_entry, jnp.zeros(shape, b.dtype))
+    if _suits_library(shape[-1]):
+        return _solve(jnp.broadcast_to(lower, (*shape, shape[-1])), b[..., None])[..., 0]
+    return for_each_row(shape[-1], add_entry, jnp.zeros(shape, b.dtype))
+
+
+def invert_lower(lower: Float[Array, "... D D"]) -> Float[Array, "... D D"]:
+    identity = np.eye(size := lower.shape[-1], dtype=lower.dtype)
+    if _suits_library(size):
+        return _solve(lower, jnp.broadcast_to(identity, lower.shape))
+    return solve_lower(lower[..., None, :, :], identity).mT
+
+
+def _suits_library(size: int) -> bool:
+    return size > _LARGEST_UNROLLED and hardware.traced().is_accelerator
+
+
+def _solve(lower: Float[Array, "... D D"], b: Float[Array, "... D M"]) -> Float[Array, "... D M"]:
+    return lax.linalg.triangular_solve(lower, b, left_side=True, lower=True)
 
 
 def for_each_row(size: int, body: Callable[[Array, Array], Array], value: Array) -> Array:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import select, stored, take
 from jaxgmm.numerics.batching import batchwise
 from jaxgmm.numerics.special import log, plain_log
@@ -26,6 +27,8 @@ _ALWAYS_PASSES, _FAILED = 1e30, 100.0
 """A shape for a plain normal, and a result that no attempt can have."""
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _GROUP = 8
+_N_ATTEMPTS = 6
+"""All fail at most once in 8e7 draws, which is rarer than any one value of a 23-bit uniform."""
 
 
 class Stream(enum.IntEnum):
@@ -136,20 +139,26 @@ def uniform(key: Key, shape: tuple[int, ...], stream: int = Stream.UNIFORM) -> F
 def variates(key: Key, shapes: Float[Array, " M"], count: int) -> tuple[Array, Array, Array]:
     """Logs of Gamma(shapes, 1) draws, then `count` normals, then `count` uniforms.
 
-    Marsaglia and Tsang's method accepts or rejects a normal for each gamma. The other draws ride
-    along, since every copy of the generator takes long to compile. The logs stay
+    Marsaglia and Tsang's method accepts or rejects a normal for each gamma. On a CPU the other
+    draws ride along, since every copy of the generator takes long to compile. The logs stay
     finite however small the shape.
     """
-    size = len(shapes)
+    size, is_apart = len(shapes), hardware.traced().is_accelerator
+    shapes = lax.optimization_barrier(shapes) if is_apart else shapes
     boosted = shapes < 1
     centres = jnp.where(boosted, shapes + 1, shapes) - 1 / 3
-    others = np.full(count, _ALWAYS_PASSES, np.float32)
-    narrow = jnp.concatenate([centres.astype(jnp.float32), others])
-    index = lax.iota(jnp.uint32, len(narrow))
-    normals, uniforms = _passing(_normal_and_uniform, key, index, narrow)
+    along = np.full(0 if is_apart else count, _ALWAYS_PASSES, np.float32)
+    narrow = jnp.concatenate([centres.astype(jnp.float32), along])
+    index = lax.iota(jnp.uint32, size + count)
+    normals, uniforms = _passing(_normal_and_uniform, key, index[: len(narrow)], narrow)
     roots = 1 + (normals[:size] * lax.rsqrt(9 * narrow[:size])).astype(shapes.dtype)
     boost = jnp.where(boosted, jnp.log(uniforms[:size]).astype(shapes.dtype) / shapes, 0)
-    return stored(log(centres * roots**3) + boost), normals[size:], uniforms[size:]
+    logs = log(centres * roots**3) + boost
+    if is_apart:
+        return lax.optimization_barrier(logs), *_candidate(
+            Stream.GAMMA, key[0], key[1], index[size:]
+        )
+    return stored(logs), normals[size:], uniforms[size:]
 
 
 def gamma_at(
@@ -164,11 +173,22 @@ def gamma_at(
 
 def _passing(attempt: Callable, key: Key, index: Array, centres: Array) -> tuple[Array, ...]:
     """The results of each entry's first attempt that passes."""
+    if hardware.traced().is_accelerator:
+        return _first_passing(attempt, *jnp.broadcast_arrays(*key, index), centres)
     spare = 0, -len(index) % _GROUP
     padded = stored(jnp.pad(centres, spare, constant_values=_ALWAYS_PASSES))
     inputs = *jnp.broadcast_arrays(*key, jnp.pad(index, spare)), padded
     results = batchwise(partial(_retry, attempt))(attempt(Stream.GAMMA, *inputs), *inputs)
     return take(results, slice(len(index)))
+
+
+def _first_passing(attempt: Callable, *inputs: Array) -> tuple[Array, ...]:
+    """Make all attempts at once: one launch, where a loop would wait for the host in each round."""
+    attempts = [attempt(Stream.GAMMA + n, *inputs) for n in range(_N_ATTEMPTS)]
+    results = tuple(jnp.full_like(a, 0.5) for a in attempts[0])
+    for earlier in reversed(attempts):
+        results = select(earlier[-1] == _FAILED, results, earlier)
+    return results
 
 
 def _retry(attempt: Callable, results: tuple[Array, ...], *inputs: Array) -> tuple[Array, ...]:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxgmm.model.family import Visit
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.arrays import ceil_power_of_two, stored
 from jaxgmm.rows.missing import expected_sums, fill_rows, filled_sums
 from jaxgmm.rows.scores import Scored, Scores
 from jaxgmm.shapes import Array, Float, Int
@@ -73,12 +73,30 @@ class Drawn(NamedTuple):
     """Gibbs's allocation. Rows with missing cells must have weights of at most 1."""
 
     key: random.Key
+    drawn: Int[Array, " B"] | None = None
+    """One block's labels, if they have been stored."""
+
+    def stored_with(self, scored: Scored, logs: Float[Array, " B"]) -> tuple["Drawn", Array]:
+        """Store a block's labels in the last few bits of its log densities, and read both back.
+
+        Given two results, XLA's GPU compiler would store every component's score on the way.
+        """
+        whole, labels = np.dtype(f"u{logs.dtype.itemsize}"), self.labels(scored)
+        mask = whole.type(ceil_power_of_two(len(scored.scores.odds)) - 1)
+        both = (lax.bitcast_convert_type(logs, whole) & ~mask) | labels.astype(whole)
+        both = lax.optimization_barrier(both)
+        drawn = lax.optimization_barrier((both & mask).astype(np.uint8))
+        midway = (both & ~mask) | (mask >> 1)
+        return Drawn(self.key, drawn), lax.bitcast_convert_type(midway, logs.dtype)
 
     def labels(self, scored: Scored) -> Float[Array, " B"]:
         uniforms = random.uniform_at(self.key, random.Stream.LABELS, scored.block.positions)
         return draw_labels(scored.scores, uniforms)
 
     def shares(self, scored: Scored) -> Float[Array, "K B"]:
+        if self.drawn is not None:
+            sources = np.arange(len(scored.scores.odds), dtype=np.uint8)[:, None]
+            return (self.drawn[None] == sources).astype(scored.scores.odds.dtype)
         if scored.block.weights is None:
             return _one_hot(self.labels(scored), scored.scores)
         # A weight counts repeats of a row, and each repeat has a label of its own.

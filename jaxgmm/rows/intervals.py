@@ -17,7 +17,7 @@ from jaxgmm.model.standard_prior import Rounding
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.rows.arithmetic import Arithmetic
-from jaxgmm.rows.scores import Scored, Scores, normalise
+from jaxgmm.rows.scores import Scored, Scores, each_source, normalise
 from jaxgmm.shapes import Array, Float
 
 _LARGEST_REFUND = 80
@@ -67,7 +67,7 @@ class Intervals(NamedTuple):
             return normalise(scored.plain_log_joint(scored.linear + penalty), odds.dtype)
         refunds = jnp.minimum(penalty if unusual is None else penalty + unusual, _LARGEST_REFUND)
         refunds = jnp.pad(refunds, ((0, len(odds) - len(refunds)), (0, 0)))  # none for backgrounds
-        odds = odds * stored(jnp.exp(refunds.astype(odds.dtype)))
+        odds = each_source(jnp.multiply, odds, stored(jnp.exp(refunds.astype(odds.dtype))))
         return Scores(odds, reduce(jnp.add, odds), peak)
 
     def unusual_sums(

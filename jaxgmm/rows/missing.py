@@ -15,9 +15,11 @@ from jax import lax
 
 from jaxgmm.data.patterns import Pattern
 from jaxgmm.model.structures import Structure
+from jaxgmm.numerics import hardware
+from jaxgmm.numerics.arrays import select
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.rows.features import features_of
-from jaxgmm.shapes import Array, Float
+from jaxgmm.shapes import Array, Float, PyTree
 
 
 class Regressions(NamedTuple):
@@ -58,7 +60,7 @@ def marginalise(
 
     slopes = jnp.zeros((len(pattern.columns), len(coefficients), n_columns + 1), coefficients.dtype)
     start = coefficients, slopes, jnp.ones_like(slopes[..., 0])
-    coefficients, slopes, sds = lax.fori_loop(0, pattern.count, eliminate, start)
+    coefficients, slopes, sds = _for_each_missing(pattern, eliminate, start)
     return coefficients, Regressions(pattern, slopes, sds)
 
 
@@ -131,7 +133,17 @@ def _in_reverse(regressions: Regressions, body: Callable[..., Array], value: Arr
         t = pattern.count - 1 - back
         return body(pattern.columns[t], slopes[t], sds[t], value)
 
-    return lax.fori_loop(0, pattern.count, step, value)
+    return _for_each_missing(pattern, step, value)
+
+
+def _for_each_missing(pattern: Pattern, body: Callable[..., PyTree], value: PyTree) -> PyTree:
+    if not hardware.traced().is_accelerator:
+        return lax.fori_loop(0, pattern.count, body, value)
+
+    def step(value: PyTree, t: Array) -> tuple[PyTree, None]:
+        return select(t < pattern.count, body(t, value), value), None
+
+    return lax.scan(step, value, np.arange(len(pattern.columns), dtype=np.int32))[0]
 
 
 def _with_moments_of(

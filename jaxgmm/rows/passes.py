@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgmm.data.blocks import Block
@@ -17,14 +18,16 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.structures import Structure
 from jaxgmm.model.target import Target
-from jaxgmm.numerics import random
+from jaxgmm.numerics import hardware, random
+from jaxgmm.numerics.arrays import ceil_div, lift
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.rows.allocation import Allocation, Drawn, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
 from jaxgmm.rows.features import features_of
 from jaxgmm.rows.intervals import Intervals
+from jaxgmm.rows.products import is_fused, most_blocks
 from jaxgmm.rows.scores import Scored, contract, make_scorer, score
-from jaxgmm.shapes import Array, Float, Int, PyTree
+from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
 class Totals(NamedTuple):
@@ -47,6 +50,7 @@ class _Pass:
     def __init__(self, target: Target, arithmetic: Arithmetic, parameters: Parameters) -> None:
         self.structure, self.data = target.model.structure, target.data
         self.odds_dtype = arithmetic.odds_dtype
+        self.fuses = is_fused(self.structure, *parameters.means.shape)
         self.intervals = intervals = Intervals.of(arithmetic, parameters, target.model)
         penalty = intervals.penalty if intervals else 0
         self.scorer = make_scorer(self.structure, arithmetic, parameters, penalty)
@@ -58,28 +62,61 @@ class _Pass:
             penalty, widest = self.intervals.unusual_penalty(block), self.intervals.widest
         return score(self.structure, self.scorer, block, self.odds_dtype, penalty, widest), penalty
 
-    def total(self, visit: Callable[[Block], PyTree]) -> PyTree:
+    def total(self, visit: Callable[[Block], PyTree], stores_scores: bool = True) -> PyTree:
         """Blocks are added in the parameters' wider type, so long sums lose nothing."""
         blocks, dtype = self.data.blocks, self.scorer.coefficients.dtype
-        one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
         visit = jax.jit(visit, inline=True)  # traced once, for its shapes and for the loop
+        one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), visit.eval_shape(one))
+        is_batched = hardware.traced().is_accelerator
+        parts, sums_of = self._in_batches(visit, stores_scores) if is_batched else (blocks, visit)
 
-        def add(totals: PyTree, block: Block) -> tuple[PyTree, None]:
-            return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, visit(block)), None
+        def add(totals: PyTree, part: PyTree) -> tuple[PyTree, None]:
+            return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, sums_of(part)), None
 
-        totals, _ = lax.scan(add, zeros, blocks)
+        totals, _ = lax.scan(add, zeros, parts)
         return totals if self.data.spread is None else lax.psum(totals, self.data.spread.axis)
+
+    def _in_batches(
+        self, visit: Callable[[Block], PyTree], stores_scores: bool
+    ) -> tuple[NDArray, Callable]:
+        """As many blocks at once as fit: where each batch begins, and a way to sum it."""
+        blocks, scorer = self.data.blocks, self.scorer
+        count, width, length = blocks.rows.shape
+        n_missing = 0 if blocks.pattern is None else blocks.pattern.columns.shape[1]
+        shape = len(scorer.peaks), width - 1, length
+        n_stored = len(scorer.peaks) if stores_scores else 1
+        n_stored += scorer.coefficients.shape[1] * (scorer.origin is not None and not self.fuses)
+        most = most_blocks(hardware.traced(), self.structure, shape, n_missing, n_stored)
+        size = ceil_div(count, ceil_div(count, most))
+
+        def batch_sums(first: Int[Array, ""]) -> PyTree:
+            start = jnp.minimum(first, count - size)  # so the last batch may repeat some blocks
+            is_new = start + np.arange(size, dtype=np.int32) >= first
+            batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), blocks)
+            # Converted once, and not again for each chain and component.
+            rows = lax.optimization_barrier(batch.rows.astype(scorer.rounded.dtype))
+            return jax.tree.map(
+                lambda a: a.astype(scorer.coefficients.dtype).sum(0, where=lift(is_new, a).T),
+                jax.vmap(visit)(batch._replace(rows=rows)),
+            )
+
+        return np.arange(0, count, size, dtype=np.int32), batch_sums
 
 
 def pass_over_rows(
-    target: Target, arithmetic: Arithmetic, parameters: Parameters, allocation: Allocation
+    target: Target, arithmetic: Arithmetic, parameters: Parameters, way: Allocation
 ) -> Totals:
     one_pass = _Pass(target, arithmetic, parameters)
     structure, scorer, intervals = one_pass.structure, one_pass.scorer, one_pass.intervals
+    packs = one_pass.fuses and isinstance(way, Drawn) and target.data.blocks.weights is None
 
     def visit(block: Block) -> tuple:
         scored, penalty = one_pass.score(block)
+        plain = intervals.plain_scores(scored, penalty) if intervals else scored.scores
+        allocation, densities = way, plain.log_density
+        if packs and isinstance(way, Drawn):
+            allocation, densities = way.stored_with(scored, densities)
         rows, (allocated, own) = scored.block.rows, allocate(allocation, scored)
         sums = contract(structure, scorer.origin, rows, allocated.masses, lambda p: p.accumulate)
         sums, counts = sums.astype(scorer.coefficients.dtype), None
@@ -89,12 +126,12 @@ def pass_over_rows(
             held = sums[:, 0] if counts is None else counts
             sums = allocation.complete(structure, scored, allocated, sums, held)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
-        plain = intervals.plain_scores(scored, penalty) if intervals else scored.scores
-        logs = [matmul(scores.log_density, weights) for scores in (plain, scored.scores)]
+        logs = [matmul(each, weights) for each in (densities, scored.scores.log_density)]
         unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums[:, 0])
         return sums, counts, logs, unusual, own.sums, own.surplus
 
-    sums, counts, logs, unusual, family_sums, surplus = one_pass.total(visit)
+    stores_scores = not (packs and parameters.family.is_conjugate)
+    sums, counts, logs, unusual, family_sums, surplus = one_pass.total(visit, stores_scores)
     shift = -target.data.log_volume
     if target.data.blocks.pattern is None:
         # Rounding a coefficient shifts every row the same way; take that back out.

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgmm.model.structures import Structure
+from jaxgmm.numerics import hardware
+from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
@@ -50,6 +53,37 @@ def _through(features: Callable[[Rows], Float[Array, "F B"]]) -> Products:
         lambda coefficients, rows: matmul(coefficients, features(rows)),
         lambda shares, rows: matmul(shares, features(rows).T),
     )
+
+
+def term_by_term(left: NDArray, right: NDArray, origin: Float[Array, "K D"]) -> Products:
+    """For the products of these entries of `[1, x - origin]`. Unlike matrix products, they fuse
+    with the steps around them, and an origin for each component costs them little."""
+
+    def entries(rows: Rows, origins: Array) -> list[Array]:
+        return [rows[0], *(x - own * rows[0] for x, own in zip(rows[1:], origins, strict=True))]
+
+    def evaluate_one(coefficients: Float[Array, " F"], z: list[Array]) -> Float[Array, " B"]:
+        def cofactor(i: int) -> Array:
+            return sum(coefficients[f] * z[right[f]] for f in np.flatnonzero(left == i).tolist())
+
+        return sum(z[i] * cofactor(i) for i in range(len(z)))
+
+    def evaluate(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:
+        each = zip(*lax.optimization_barrier((coefficients, origin)), strict=True)
+        return jnp.stack([evaluate_one(own, entries(rows, mean)) for own, mean in each])
+
+    def accumulate(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
+        z = entries(rows[:, None], origin.T[..., None])
+        terms = [shares * z[i] * z[j] for i, j in zip(left, right, strict=True)]
+        return jnp.stack([term.sum(1) for term in terms], 1)
+
+    return Products(evaluate, accumulate)
+
+
+def is_fused(structure: Structure, n_components: int, n_columns: int) -> bool:
+    room = hardware.traced()
+    is_narrow = structure.n_features(n_columns) <= room.fused_features
+    return is_narrow and n_components <= room.fused_components
 
 
 def _all_pairs(rows: Rows) -> Float[Array, "F B"]:
@@ -115,3 +149,19 @@ def quickest_products(structure: Structure, n_components: int, n_columns: int) -
     if structure.is_tied:
         return SHARED_FORM
     return ALL_PAIRS if n_components > 1 and n_columns <= 16 * (n_components + 2) else FORMS
+
+
+def most_blocks(
+    room: Hardware, structure: Structure, shape: tuple[int, int, int], n_missing: int, n_stored: int
+) -> int:
+    """That an accelerator can visit at once, if it stores so many values for each row.
+
+    `shape` counts components, columns and rows.
+    """
+    count, n_columns, size = shape
+    n_features = structure.n_features(n_columns)
+    n_forms = quickest_products(structure, count, n_columns).n_forms(count)
+    each = (n_stored + n_columns * n_forms) * size + count * n_features
+    if n_missing:  # each block has regressions of its own, and fills its rows in
+        each += n_columns * (size + count * n_missing)
+    return max(min(room.scores // each, room.features // (n_features * size)), 1)

@@ -12,6 +12,7 @@ from jaxgmm.model.target import Target
 from jaxgmm.numerics.arrays import lift, namespace
 from jaxgmm.numerics.linalg import small_sum
 from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.products import is_fused
 from jaxgmm.shapes import Array, Float
 
 
@@ -20,8 +21,10 @@ def rounding_error(
     arithmetic: Arithmetic,
     parameters: Parameters,
     statistics: Statistics | None = None,
+    scored: Parameters | None = None,
 ) -> Float[Array, "..."]:
-    """Bound the error of scoring `parameters`, or of deriving them from `statistics`.
+    """Bound the error of scoring `parameters`, or of deriving them from the `statistics` of a pass
+    that `scored` others.
 
     Empty components have no rows to get wrong. Broken parameters give infinity.
     """
@@ -41,8 +44,11 @@ def rounding_error(
         distance, spread = statistics.means**2 * precision, variance * precision
     # The factors are the largest measured on rounded and unrounded data, with a margin.
     of_scores = (3 + distance.shape[-1] ** 0.5) * distance + 8 * spread
-    if arithmetic.centred:  # only the rounding of the rows themselves grows with distance
+    if arithmetic.centred or is_fused(structure, *distance.shape[-2:]):
+        # Only the rounding of the rows themselves grows with distance.
         of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
+        if statistics is not None and scored is not None and not arithmetic.centred:
+            distance = (statistics.means - scored.means) ** 2 * precision
     n_blocks, _, block_size = data.blocks.rows.shape
     sharing = counts.sum(-2, keepdims=True) if structure.is_tied else counts
     terms = xp.minimum(sharing * data.rows_per_weight / n_blocks, block_size)

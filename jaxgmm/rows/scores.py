@@ -17,10 +17,11 @@ from jaxgmm.model.family import Family, Gaussians
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
+from jaxgmm.numerics import hardware
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.features import features_of
 from jaxgmm.rows.missing import Regressions, marginalise
-from jaxgmm.rows.products import Products, quickest_products
+from jaxgmm.rows.products import Products, is_fused, quickest_products, term_by_term
 from jaxgmm.shapes import Array, Float
 
 
@@ -39,9 +40,18 @@ class Scores(NamedTuple):
         return self.odds * (1 / self.total)[None]
 
 
+def each_source(function: Callable[..., Array], *arrays: Array) -> Float[Array, "K B"]:
+    """An elementwise function. One source at a time, an accelerator need not store its result."""
+    count = len(arrays[0])
+    if count > hardware.traced().fused_components:
+        return function(*arrays)
+    return jnp.stack([function(*(a[k % len(a)] for a in arrays)) for k in range(count)])
+
+
 def normalise(log_joint: Float[Array, "K B"], dtype: np.dtype | None = None) -> Scores:
-    peak = log_joint.max(0)
-    odds = jnp.exp(jnp.asarray(log_joint - peak[None], dtype))
+    is_unrolled = len(log_joint) <= hardware.traced().fused_components
+    peak = reduce(jnp.maximum, log_joint) if is_unrolled else log_joint.max(0)
+    odds = each_source(lambda a, b: jnp.exp(jnp.asarray(a - b, dtype)), log_joint, peak[None])
     # Added in the order of `draw_labels`, so that rounding leaves no gap at the top of the CDF.
     return Scores(odds, reduce(jnp.add, odds), peak)
 
@@ -80,7 +90,7 @@ def make_scorer(
 ) -> Scorer:
     """`penalty` lowers each component's Gaussian logs alike for all rows, at no cost to a row."""
     means, origin, peaks = parameters.means, None, log_peaks(structure, parameters)
-    if arithmetic.centred:
+    if arithmetic.centred or is_fused(structure, *means.shape):  # where it costs little more
         origin = means.astype(arithmetic.available_dtype)
         means = means - origin.astype(means.dtype)
     coefficients = -0.5 * features_of(structure).coefficients(means, parameters.whitener)
@@ -129,9 +139,10 @@ def contract(
     choose: Callable[[Products], Callable[[Array, Array], Array]],
 ) -> Float[Array, "K _"]:
     """Multiply each component's factor with the features that this component sees."""
-    product = choose(
-        quickest_products(structure, len(factors) if origin is None else 1, len(rows) - 1)
-    )
+    n_columns = len(rows) - 1
+    if origin is not None and is_fused(structure, *origin.shape):
+        return choose(term_by_term(*features_of(structure).pairs(n_columns), origin))(factors, rows)
+    product = choose(quickest_products(structure, len(factors) if origin is None else 1, n_columns))
     if origin is None:
         return product(factors, rows)
 

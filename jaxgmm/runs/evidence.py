@@ -138,6 +138,9 @@ class _Extension(CollapsedSweep):
         info = Info(state.parameters, swept.log_likelihood, state.counts, swept.error)
         return _Particle(new, span, swept.log_predictive), info
 
+    def for_rows(self, states: PyTree, n_rows: int) -> PyTree:
+        return states
+
     def record(self, state: PyTree, info: Info) -> Any:
         return None
 

@@ -20,8 +20,10 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.structures import Full
 from jaxgmm.model.target import Target
+from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import is_traced, usual_promotion
-from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.devices import choose_device
+from jaxgmm.runtime.programs import Program, own_settings
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
 # Supports that look the same to every component, so that a permuted value stays inside.
@@ -40,7 +42,7 @@ _SYMMETRIC_SUPPORTS = (
 def read_function(function: Callable, n_components: int, n_columns: int) -> FunctionCoordinates:
     """Find the function's sites, and by trial which of them belong to components."""
     plain = FunctionCoordinates(function, n_components, n_columns, _find_sites(function))
-    with jax.enable_x64(True):
+    with own_settings():
         traced = jax.make_jaxpr(lambda z: plain.user_values(z, None))(
             [np.zeros(s.free_shape) for s in plain.sites]
         )
@@ -59,9 +61,7 @@ def _with_symmetry(plain: FunctionCoordinates) -> FunctionCoordinates:
     best = plain
     for plan in _plans(plain):
         candidate = replace(plain, per_component=plan)
-        values, densities = jax.device_get(
-            Program(_probe, (candidate,), brief=True)(position, orders)
-        )
+        values, densities = jax.device_get(_small_program(_probe, candidate)(position, orders))
         _check_values(*(part[0] for part in values))
         follows = [np.allclose(part, part[0][orders], rtol=1e-9, atol=0) for part in values]
         if all(follows) and np.ptp(densities) < 1e-8:
@@ -108,7 +108,7 @@ def _find_sites(function: Callable) -> tuple[Site, ...]:
         )
         return transform(jnp.zeros(sites[-1].free_shape))
 
-    with jax.enable_x64(True), usual_promotion():
+    with own_settings(), usual_promotion():
         jax.eval_shape(lambda: (handlers.substitute(function, substitute_fn=note)(), None)[1])
     if not sites:
         raise ValueError("The prior function has no numpyro.sample site, so nothing is random.")
@@ -152,7 +152,7 @@ def nearest_positions(
     """For each chain, the position whose mixture is closest to its start."""
     origin = coordinates.origin(starts, target)
     sizes = np.cumsum([value.size for value in origin])
-    mismatch = Program(_mismatch, (coordinates,), brief=True)
+    mismatch = _small_program(_mismatch, coordinates)
 
     def unflatten(flat: NDArray) -> list[NDArray]:
         parts = np.split(flat.reshape(-1, sizes[-1]), sizes[:-1], axis=1)
@@ -190,3 +190,8 @@ def _mismatch(
         return -fit - 1e-6 * log_prior
 
     return jax.value_and_grad(lambda p: jax.vmap(cross_entropy)(p, starts).sum())(positions)
+
+
+def _small_program(function: Callable, coordinates: FunctionCoordinates) -> Program:
+    device = choose_device(0, np.inf)
+    return Program(function, (coordinates,), device, hardware.of_device(device), brief=True)

@@ -17,20 +17,21 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.target import Target
 from jaxgmm.numerics.arrays import concatenate, repeat, take
+from jaxgmm.numerics.hardware import tracing_for
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.rows.arithmetic import TOLERANCE
 from jaxgmm.rows.rounding_bound import rounding_error
 from jaxgmm.runtime.loop import loop_outputs, run_steps
 from jaxgmm.runtime.placement import CHAINS, Placement
-from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.programs import Program, own_settings
+from jaxgmm.runtime.records import Records
 from jaxgmm.runtime.refinement import Arithmetics
-from jaxgmm.runtime.sizes import runs_briefly, step_cost
+from jaxgmm.runtime.sizes import runs_briefly, step_cost, step_latency
 from jaxgmm.runtime.threads import in_threads
 from jaxgmm.shapes import Array, Int, NDArray, PyTree
 
 MOST_STEPS = 2**31 - 1
 _ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
-_CPU_BUFFER_BYTES, _BUFFER_BYTES = 2**22, 2**28
 
 
 class Checkpoint(NamedTuple):
@@ -99,7 +100,7 @@ class Driver:
     ) -> Checkpoint:
         """Begin each chain at its own parameters, in arithmetic that can score them."""
         levels = np.zeros(len(keys), int)
-        with jax.enable_x64(True):  # as when it runs, or float64 would be judged as float32
+        with own_settings(), tracing_for(self.placement.hardware):  # to judge it as it will run
             for arithmetic in self.arithmetics.options[:-1] if self.owners is None else ():
                 levels += rounding_error(self._outline, arithmetic, parameters) > TOLERANCE
         states = self._first_states(keys, parameters, more)
@@ -114,7 +115,8 @@ class Driver:
 
     def map(self, function: Callable[..., PyTree], per_chain: PyTree, *static: Hashable) -> PyTree:
         """Call ``function(*static, one chain's, target)`` for every chain, group by group."""
-        n_chains, placement = len(jax.tree.leaves(per_chain)[0]), self.placement
+        n_chains = len(jax.tree.leaves(per_chain)[0])
+        placement = self.placement.widened(n_chains)
         compiled = placement.program(
             _for_each_chain, function, static, self._target_axis, brief=self.is_brief
         )
@@ -145,8 +147,7 @@ class Driver:
     def _compile(self) -> None:
         if self.algorithm.traits.shares_first_state and self.placement.axis is None:
             keys = np.zeros((self.placement.group_size, 2), np.uint32)
-            blank = repeat(self.target.model.blank(), len(keys))
-            states = self._first_states(keys, blank)
+            states = self._first_states(keys, repeat(self.target.model.blank(), len(keys)))
             self.loop(0).compile((states, keys), self.target, np.zeros(4, np.int32), np.float64(0))
 
     def loop(self, level: int) -> Program:
@@ -177,7 +178,7 @@ class Driver:
     def capacity(self) -> int:
         """Records that one call can bring back, which bounds what a device holds of a long run."""
         each = max(record_bytes(self.algorithm.empty_record(self.model)), 1)
-        most = _CPU_BUFFER_BYTES if self.placement.on_cpu else _BUFFER_BYTES
+        most = self.placement.hardware.record_bytes
         return min(most // (each * self.placement.group_size) + 1, 1024)
 
     @cached_property
@@ -197,22 +198,22 @@ class Driver:
     ) -> Outcome:
         """Advance every chain, until the schedule ends or all have finished."""
         n_chains, step = len(checkpoint.keys), int(checkpoint.step)
-        first_kept = step + schedule.n_warmup
+        states = self.algorithm.for_rows(checkpoint.states, self.target.data.shape[0])
+        checkpoint, first_kept = checkpoint._replace(states=states), step + schedule.n_warmup
         end = first_kept + schedule.n_kept * schedule.thin
-        members = self.placement.groups(n_chains)
         groups = [
-            _Group(chains, take(checkpoint.states, chains), checkpoint.levels[chains].max(), False)
-            for chains in members
+            _Group.of(checkpoint, chains, self.placement)
+            for chains in self.placement.groups(n_chains)
         ]
-        pace = self._pace(len(groups))
-        advance = _Advance(self, checkpoint.keys, first_kept, schedule)
+        pace, record = self._pace(len(groups)), self.algorithm.empty_record(self.model)
+        records = Records(record, schedule.n_kept, n_chains, self.placement)
+        advance = _Advance(self, records, first_kept, schedule.thin)
 
         def outcome(groups: list[_Group], step: int) -> Outcome:
-            states = take(concatenate([g.states for g in groups]), slice(n_chains))
+            states = take(concatenate(jax.device_get([g.states for g in groups])), slice(n_chains))
             levels = np.repeat([g.level for g in groups], self.placement.group_size)[:n_chains]
-            n_kept = max(step - first_kept, 0) // schedule.thin
-            records = jax.tree.map(lambda leaf: leaf[:n_kept].swapaxes(0, 1), advance.records)
-            return Outcome(Checkpoint(states, checkpoint.keys, levels, np.int64(step)), records)
+            kept = records.first(max(step - first_kept, 0) // schedule.thin)
+            return Outcome(Checkpoint(states, checkpoint.keys, levels, np.int64(step)), kept)
 
         bar = tqdm(
             total=end - step,
@@ -235,34 +236,43 @@ class Driver:
 
     def _pace(self, n_groups: int) -> int:
         """Steps in a round. Results do not depend on it, so a rough cost will do."""
-        nanoseconds = step_cost(self.algorithm.traits, self.target.model, self.target.data.shape[0])
-        nanoseconds *= n_groups * self.placement.group_size / self.placement.n_workers
-        nanoseconds /= len(self.placement.devices) * (1 if self.placement.on_cpu else 200)
-        return int(_ROUND_SECONDS * 1e9 / (nanoseconds + 2e4)) + 1
+        traits, n_rows = self.algorithm.traits, self.target.data.shape[0]
+        placement, latency = self.placement, 2e4
+        nanoseconds = step_cost(traits, self.target.model, n_rows) * n_groups * placement.group_size
+        nanoseconds /= placement.n_workers * len(placement.devices)
+        if placement.devices[0].platform != "cpu":
+            nanoseconds, latency = nanoseconds / 200, step_latency(traits, n_rows)
+        return int(_ROUND_SECONDS * 1e9 / (nanoseconds + latency)) + 1
 
 
 class _Group(NamedTuple):
+    """Its states stay on the devices between calls."""
+
     chains: Int[NDArray, " group"]
     states: PyTree
+    keys: Int[Array, "group 2"]
     level: int
-    finished: bool
+    finished: bool = False
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, chains: NDArray, placement: Placement) -> "_Group":
+        states, keys, levels = take(checkpoint.chains, chains)
+        states, keys = placement.put_chains((states, keys))
+        return cls(chains, states, keys, levels.max())
 
 
-class _Advance:
-    """One call of `Driver.run`: the compiled loop, and the host arrays that it fills."""
+class _Advance(NamedTuple):
+    """One call of `Driver.run`."""
 
-    def __init__(self, driver: Driver, keys: NDArray, first_kept: int, schedule: Schedule) -> None:
-        self.driver, self.keys, self.first_kept, self.thin = driver, keys, first_kept, schedule.thin
-        self.records = jax.tree.map(
-            lambda leaf: np.empty((schedule.n_kept, len(keys), *leaf.shape), leaf.dtype),
-            driver.algorithm.empty_record(driver.model),
-        )
+    driver: Driver
+    records: Records
+    first_kept: int
+    thin: int
 
     def group(self, step: int, stop: int, group: _Group) -> _Group:
         driver, thin = self.driver, self.thin
-        chains, states, level, finished = group
+        chains, states, keys, level, finished = group
         target = driver.target_of(chains)
-        real = slice(chains[0], chains[-1] + 1)
         while step < stop and not finished:
             slot = max(step - self.first_kept, 0) // thin
             origin = self.first_kept + slot * thin
@@ -270,18 +280,11 @@ class _Advance:
                 [step, min(stop, origin + driver.capacity * thin), origin, thin], np.int32
             )
             ease_below = np.float64(driver.arithmetics.easing_error(level))
-            inputs = driver.placement.put_chains((states, self.keys[chains]))
-            result = jax.device_get(driver.loop(level)(inputs, target, span, ease_below))
-            states, step, finished = result.states, int(result.step), bool(result.finished)
-            count = max(step - origin, 0) // thin
-            for host, buffer in zip(
-                *map(jax.tree.leaves, (self.records, result.buffer)), strict=True
-            ):
-                host[slot : slot + count, real] = buffer[:count, : real.stop - real.start]
-            level -= int(result.overprecise)
-            if result.imprecise:
-                level = driver.arithmetics.finer(level)
-        return _Group(chains, states, level, finished)
+            states, buffer, *flags = driver.loop(level)((states, keys), target, span, ease_below)
+            step, imprecise, overprecise, finished = map(np.ndarray.item, jax.device_get(flags))
+            self.records.collect(buffer, slot, max(step - origin, 0) // thin, chains)
+            level = driver.arithmetics.finer(level) if imprecise else level - overprecise
+        return _Group(chains, states, keys, level, finished)
 
 
 def record_bytes(record: PyTree) -> int:

@@ -10,6 +10,7 @@ from jaxgmm.data.columns import describe_columns
 from jaxgmm.data.coreset import draw_coreset
 from jaxgmm.data.table import NEUTRAL_EXTRAS, Table
 from jaxgmm.numerics.arrays import take
+from jaxgmm.runtime.programs import own_settings
 from jaxgmm.shapes import PyTree
 
 
@@ -23,7 +24,7 @@ def spans_hosts(devices: Sequence[jax.Device] | None) -> bool:
 
 def gather_from_hosts(tree: PyTree) -> PyTree:
     """Every process's arrays, stacked, at full precision."""
-    with jax.enable_x64(True):
+    with own_settings():
         return multihost_utils.process_allgather(tree)
 
 

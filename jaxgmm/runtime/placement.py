@@ -1,9 +1,8 @@
 """Where chains run: in equal groups, each one call of the same compiled program."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,11 +15,13 @@ from jaxgmm.data.table import Table
 from jaxgmm.kernels.algorithm import Traits
 from jaxgmm.model.model import Model
 from jaxgmm.model.target import Target
+from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div
-from jaxgmm.numerics.forks import require_unforked
+from jaxgmm.numerics.hardware import Hardware
+from jaxgmm.runtime.devices import choose_device
 from jaxgmm.runtime.hosts import gather_from_hosts, is_local, spans_hosts
-from jaxgmm.runtime.programs import Program, device_memory_errors
-from jaxgmm.runtime.sizes import choose_tile
+from jaxgmm.runtime.programs import Program, own_settings
+from jaxgmm.runtime.sizes import choose_tile, largest_group, step_cost, step_latency
 from jaxgmm.runtime.threads import cpu_count
 from jaxgmm.shapes import PyTree
 
@@ -34,13 +35,12 @@ class Placement:
     devices: tuple[jax.Device, ...]
     axis: str | None
     """What is spread over several devices: `CHAINS` or `ROWS`."""
+    hardware: Hardware
     n_workers: int
     group_size: int
     block_size: int
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.devices[0].platform == "cpu"
+    spare_size: int = 0
+    """The largest group, on an accelerator that could take more chains at once."""
 
     @property
     def mesh(self) -> Mesh:
@@ -55,15 +55,25 @@ class Placement:
         starts = range(0, n_chains, self.group_size)
         return [np.minimum(np.arange(s, s + self.group_size), n_chains - 1) for s in starts]
 
+    def widened(self, n_chains: int) -> "Placement":
+        """For work that has a program of its own. Sizes go by fours, so that few are compiled."""
+        size = self.group_size
+        while size < n_chains and 4 * size <= self.spare_size:
+            size *= 4
+        return replace(self, group_size=size)
+
     def load(self, columns: Columns, table: Table) -> Data:
         """Lay the rows out, and move them to the devices."""
         if self.axis == ROWS:
             return self._load_spread(columns, table)
-        return self.put(make_data(table, columns, self.block_size))
+        data = make_data(table, columns, self.block_size)
+        if self.hardware.is_accelerator:
+            data = data._replace(blocks=data.blocks.trimmed())
+        return self.put(data)
 
     def put(self, tree: PyTree, *spec: str) -> PyTree:
         """Copy host arrays to the devices: whole, or as this process's part of sharded ones."""
-        with jax.enable_x64(True), device_memory_errors():
+        with own_settings():
             if self.axis is None:
                 return jax.device_put(tree, self.devices[0])
             build = partial(
@@ -72,7 +82,7 @@ class Placement:
             return jax.tree.map(lambda leaf: build(np.asarray(leaf)), tree)
 
     def put_chains(self, tree: PyTree) -> PyTree:
-        if self.axis is None:
+        if self.axis is None and not self.hardware.is_accelerator:
             return tree  # the call itself copies them, and faster
         return self.put(tree, CHAINS) if self.axis == CHAINS else self.put(tree)
 
@@ -87,9 +97,11 @@ class Placement:
 
         `outputs` maps the chains' axis name to the result's sharding; by default chains lead.
         """
-        if self.axis is None:
-            return Program(function, static, threaded=self.n_workers > 1, brief=brief)
-        return Program(_sharded, (self.mesh, function, static, outputs), brief=brief)
+        if self.axis is not None:
+            function, static = _sharded, (self.mesh, function, static, outputs)
+        each = self.group_size // (len(self.devices) if self.axis == CHAINS else 1)
+        room = self.hardware.for_one_of(each)
+        return Program(function, static, self.local_devices[0], room, self.n_workers > 1, brief)
 
     def _load_spread(self, columns: Columns, table: Table) -> Data:
         """Each process gives its own rows; all devices get equally many blocks."""
@@ -139,55 +151,36 @@ def _sharded(
     )(per_chain, target, *shared)
 
 
-def read_devices(devices: Any) -> tuple[jax.Device, ...] | None:
-    """A device, a sequence of them, a count, or a platform's name."""
-    if devices is None:
-        return None
-    if isinstance(devices, str):
-        try:
-            devices = jax.devices(devices)
-        except RuntimeError as error:
-            raise ValueError(f"devices={devices!r} is not available: {error}") from None
-    elif isinstance(devices, int | np.integer):
-        if not 1 <= devices <= jax.device_count():
-            raise ValueError(f"devices={devices}, but JAX sees {jax.device_count()}.")
-        devices = jax.devices()[:devices]
-    devices = tuple(devices) if isinstance(devices, Sequence | np.ndarray) else (devices,)
-    if not devices or not all(isinstance(device, jax.Device) for device in devices):
-        raise TypeError("devices must be JAX devices, a count, or a platform such as 'gpu'.")
-    if len(set(devices)) < len(devices) or len({device.platform for device in devices}) > 1:
-        raise ValueError("devices must all be different, and of one platform.")
-    if spans_hosts(devices) and set(devices) != set(jax.devices(devices[0].platform)):
-        raise ValueError("Across hosts, every process must pass devices=jax.devices().")
-    return tuple(sorted(devices, key=lambda device: (device.process_index, device.id)))
-
-
 def choose_placement(
     traits: Traits,
     model: Model,
     shape: tuple[int, ...],
     n_chains: int,
     devices: tuple[jax.Device, ...] | None = None,
+    most_chains: int = 0,
 ) -> Placement:
-    """Spread rows if chains are few and rows many, or if each host has its own; else chains."""
-    require_unforked()
-    if devices is None:
-        default = jax.config.values["jax_default_device"]
-        devices = (
-            default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],
-        )
-    count, platform = len(devices), devices[0].platform
-    tile = partial(choose_tile, model.structure, model.n_components, platform=platform)
+    """Spread rows if chains are few and rows many, or if each host has its own; else chains.
+
+    An accelerator's group has room for `most_chains`, since idle ones cost it little.
+    """
+    cost = n_chains * step_cost(traits, model, shape[0])
+    n_workers = min(cpu_count(), n_chains) if traits.can_share_cores else 1
+    devices = devices or (choose_device(cost / n_workers, step_latency(traits, shape[0])),)
+    count, kind = len(devices), hardware.of_device(next(filter(is_local, devices)))
+    sizes = kind, model.structure, model.n_components
+    tile = partial(choose_tile, *sizes)
+    if count == 1 and kind.is_accelerator:
+        group = tile(shape, max(n_chains, most_chains))
+        return Placement(devices, None, kind, 1, *group, largest_group(*sizes, shape))
     if count == 1:
-        n_workers = (
-            min(cpu_count(), n_chains) if platform == "cpu" and traits.can_share_cores else 1
-        )
-        return Placement(devices, None, n_workers, *tile(shape, n_chains, n_workers))
+        return Placement(devices, None, kind, n_workers, *tile(shape, n_chains, n_workers))
     n_rows = shape[0]
     if spans_hosts(devices):
         n_rows = int(gather_from_hosts(np.int64(n_rows)).sum())
     few_chains = n_chains < _FEWEST_CHAINS_EACH * count and n_rows >= _FEWEST_ROWS_EACH * count
     if spans_hosts(devices) or (few_chains and traits.can_share_rows):
-        return Placement(devices, ROWS, 1, *tile((ceil_div(n_rows, count), shape[1]), n_chains))
+        return Placement(
+            devices, ROWS, kind, 1, *tile((ceil_div(n_rows, count), shape[1]), n_chains)
+        )
     group_size, block_size = tile(shape, ceil_div(n_chains, count))
-    return Placement(devices, CHAINS, 1, group_size * count, block_size)
+    return Placement(devices, CHAINS, kind, 1, group_size * count, block_size)

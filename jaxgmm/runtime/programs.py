@@ -1,8 +1,8 @@
-"""Compile a function once, in float64 mode."""
+"""Compile a function once for a device, whatever JAX settings the caller has."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -10,15 +10,34 @@ from typing import Any
 import jax
 
 from jaxgmm.numerics.forks import require_unforked
+from jaxgmm.numerics.hardware import Hardware, tracing_for
 from jaxgmm.shapes import PyTree
 
 
 @contextmanager
-def device_memory_errors() -> Iterator[None]:
+def own_settings() -> Iterator[None]:
+    """They are local to a thread, and the caller's own are left as they were."""
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    with (
+        jax.enable_x64(True),
+        jax.set_mesh(None) if has_mesh else nullcontext(),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.threefry_partitionable(True),
+        _device_memory_errors(),
+    ):
+        yield
+
+
+@contextmanager
+def _device_memory_errors() -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        # A kernel that asks for too much shared memory has the same status, and no such remedy.
+        if "RESOURCE_EXHAUSTED" not in str(error) or "shared memory" in str(error).lower():
             raise
         raise MemoryError(
             "The device ran out of memory. It holds the rows and each chain's state, but not the "
@@ -33,6 +52,8 @@ class Program:
 
     function: Callable[..., PyTree]
     static: tuple[Hashable, ...]
+    device: jax.Device
+    hardware: Hardware
     threaded: bool = False
     """Whether our own threads fill the cores."""
     brief: bool = False
@@ -42,27 +63,27 @@ class Program:
         require_unforked()
         leaves, tree = jax.tree.flatten(arguments)
         with _registry_lock:
-            slot = _slot(
-                self, tree, *((a.shape, a.dtype, getattr(a, "sharding", None)) for a in leaves)
-            )
-        with slot.lock, jax.enable_x64(True):
+            slot = _slot(self, tree, *((a.shape, a.dtype) for a in leaves))
+        with slot.lock:
             if slot.compiled is None:
                 jitted = jax.jit(
                     partial(self.function, *self.static), compiler_options=self._options()
                 )
-                slot.compiled = jitted.lower(*arguments).compile()
+                with own_settings(), jax.default_device(self.device), tracing_for(self.hardware):
+                    slot.compiled = jitted.lower(*arguments).compile()
             return slot.compiled
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        # The setting is local to a thread, and the caller's own is left as it was.
-        with jax.enable_x64(True), device_memory_errors():
+        with own_settings():
             return jax.block_until_ready(self.compile(*arguments)(*arguments))
 
     def _options(self) -> dict[str, Any]:
+        if self.device.platform != "cpu":
+            return dict(self.hardware.compiler_options)
         options: dict[str, Any] = {}
         if self.threaded:
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        if self.brief and jax.default_backend() == "cpu":
+        if self.brief:
             options |= {
                 "xla_backend_optimization_level": 1,
                 "xla_cpu_parallel_codegen_split_count": 1,

@@ -2,32 +2,15 @@
 
 from typing import NamedTuple
 
-import jax
-
 from jaxgmm.kernels.algorithm import Traits
 from jaxgmm.model.model import Model
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import ceil_div
+from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.rows.products import quickest_products
 
-
-class Budget(NamedTuple):
-    """Sizes, in array elements, that suit a kind of device."""
-
-    scores: int
-    features: int
-    fewest_rows: int
-    most_rows: int
-    parameters: int
-
-
-# A CPU's block should stay in its L2 cache. An accelerator needs few, large launches instead.
-_CPU = Budget(
-    scores=2**16 + 2**15, features=2**17, fewest_rows=256, most_rows=2048, parameters=2**20
-)
-_ACCELERATOR = Budget(
-    scores=2**27, features=2**27, fewest_rows=256, most_rows=2**16, parameters=2**25
-)
+_FEWEST_ROWS = 256
+_LAUNCH_NANOSECONDS = 4000
 
 
 class Tile(NamedTuple):
@@ -35,41 +18,60 @@ class Tile(NamedTuple):
     block_size: int
 
 
+def largest_group(
+    hardware: Hardware, structure: Structure, n_components: int, shape: tuple[int, ...]
+) -> int:
+    n_rows, n_columns = max(shape[0], 1), shape[1]
+    copied = _copies(structure, n_components, n_columns)
+    most = min(
+        hardware.scores // (n_components * min(n_rows, _FEWEST_ROWS)),
+        hardware.parameters // (n_components * structure.n_features(n_columns)),
+    )
+    return max(min(most, hardware.features // (copied * _FEWEST_ROWS)) if copied else most, 1)
+
+
 def choose_tile(
+    hardware: Hardware,
     structure: Structure,
     n_components: int,
     shape: tuple[int, ...],
     n_chains: int,
     n_workers: int = 1,
-    platform: str | None = None,
 ) -> Tile:
     """Split chains into equal groups, as many for each worker, and rows into equal blocks."""
     n_rows, n_columns = max(shape[0], 1), shape[1]
-    budget = _CPU if (platform or jax.default_backend()) == "cpu" else _ACCELERATOR
-    n_features = structure.n_features(n_columns)
-    copied = n_columns * quickest_products(structure, n_components, n_columns).n_forms(n_components)
-    largest_group = min(
-        budget.scores // (n_components * min(n_rows, budget.fewest_rows)),
-        budget.parameters // (n_components * n_features),
-        budget.features // (copied * budget.fewest_rows) if copied else n_chains,
-    )
-    n_groups = n_workers * ceil_div(n_chains, n_workers * max(largest_group, 1))
-    group_size = ceil_div(n_chains, n_groups)
+    largest = largest_group(hardware, structure, n_components, shape)
+    group_size = ceil_div(n_chains, n_workers * ceil_div(n_chains, n_workers * largest))
     # Forms are unpacked for every block, which is worth blocks four times as large.
-    height = ceil_div(group_size * copied, 4) or n_features
-    most_rows = min(budget.scores // (group_size * n_components), budget.features // height)
-    most_rows = max(min(most_rows, budget.most_rows), budget.fewest_rows)
+    height = ceil_div(group_size * _copies(structure, n_components, n_columns), 4)
+    height = height or structure.n_features(n_columns)
+    most_rows = min(hardware.scores // (group_size * n_components), hardware.features // height)
+    most_rows = max(min(most_rows, hardware.block_rows), _FEWEST_ROWS)
     n_blocks = max(round(n_rows / most_rows), 1)
     # All tiny tables share one shape, and so one compilation.
     return Tile(group_size, max(8 * ceil_div(n_rows, 8 * n_blocks), 32))
+
+
+def _copies(structure: Structure, n_components: int, n_columns: int) -> int:
+    """Of a column, for each chain."""
+    return n_columns * quickest_products(structure, n_components, n_columns).n_forms(n_components)
 
 
 def step_cost(traits: Traits, model: Model, n_rows: int) -> float:
     """Nanoseconds for one step of one chain on one core. Only speed may depend on it."""
     n_features = model.structure.n_features(model.n_columns)
     update = 150 + n_features * (20 + model.structure.width(model.n_columns) / 4)
-    rows = n_rows * (2 + n_features / 20)
-    return model.n_components * (traits.row_cost * rows + traits.update_cost * update)
+    rows = pass_cost(model.structure, model.n_components, model.n_columns, n_rows)
+    return traits.row_cost * rows + traits.update_cost * model.n_components * update
+
+
+def pass_cost(structure: Structure, n_components: int, n_columns: int, n_rows: int) -> float:
+    return n_components * n_rows * (2 + structure.n_features(n_columns) / 20)
+
+
+def step_latency(traits: Traits, n_rows: int) -> float:
+    """The least nanoseconds for a step on an accelerator, however few the chains."""
+    return _LAUNCH_NANOSECONDS * (traits.launches + traits.launches_a_row * n_rows)
 
 
 def runs_briefly(traits: Traits, model: Model, n_rows: int, n_chains: int) -> bool:

@@ -44,12 +44,19 @@ class Stage:
     arithmetics: Arithmetics
     devices: tuple[jax.Device, ...] | None
     moves: Moves = Moves()  # noqa: RUF009
+    most_runs: int = 0
+    """In the larger batches, if they exceed `width`."""
     layouts: dict[Hashable, Data] = field(default_factory=dict)
 
     @cached_property
     def driver(self) -> Driver:
         placement = choose_placement(
-            self.algorithm.traits, self.model, self.rows.values.shape, self.width, self.devices
+            self.algorithm.traits,
+            self.model,
+            self.rows.values.shape,
+            self.width,
+            self.devices,
+            self.most_runs,
         )
         if (layout := (placement.axis, placement.block_size)) not in self.layouts:
             self.layouts[layout] = placement.load(self.columns, self.rows)
@@ -169,7 +176,7 @@ class _Stacker:
         ]
         shape = longest, first.rows.values.shape[1]
         placement = choose_placement(first.algorithm.traits, first.model, shape, width)
-        if placement.on_cpu:
+        if not placement.hardware.is_accelerator:
             placement = replace(placement, group_size=min(placement.group_size, _STACKED_CPU_GROUP))
         owners = np.repeat(np.arange(len(stages)), counts)
         return Driver(first.algorithm, stack(targets), placement, first.arithmetics, owners)

@@ -1,16 +1,20 @@
 """Work on all cores of the host."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from jaxgmm.numerics.container import core_limit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(seen, core_limit()))
 
 
 def in_threads(

@@ -61,7 +61,8 @@ class Search:
             dtype=None,
             devices=devices,
         )
-        self.sample = self.whole = sampled.stage(self.wave.n_seeds)
+        n_proposals = self.wave.n_lineages * self.wave.n_proposals
+        self.sample = self.whole = replace(sampled.stage(self.wave.n_seeds), most_runs=n_proposals)
         self.final = LONG
         if not self.is_whole:
             if not self.is_sparse:

@@ -1,13 +1,34 @@
-"""One device: its ceilings, and jaxgmm beside the obvious JAX version and gmmx."""
+"""One device: its ceilings, jaxgmm beside the obvious JAX version and gmmx, and other settings."""
 
-from functools import partial
+from functools import cache, partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxgmm as gm
 from benchmarks import core, tools
+from benchmarks.samplers import quietly
 from benchmarks.tools import Settings, Shape, heading, row
+from jaxgmm.numerics import hardware
+
+SMALL, TALL, WIDE = Shape(100, 1, 6, 65_536), Shape(10**6, 2, 8, 64), Shape(10**5, 16, 16, 16)
+THIN = 10
+_GRAPHS = "xla_gpu_enable_command_buffer"
+VARIANTS = {
+    "as shipped": ({}, (SMALL, TALL, WIDE)),
+    "loops in CUDA graphs": (
+        {"compiler_options": ((_GRAPHS, "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"),)},
+        (SMALL, TALL, WIDE),
+    ),
+    "no CUDA graphs": ({"compiler_options": ((_GRAPHS, ""),)}, (SMALL,)),
+    "matrix products": ({"fused_features": 0, "fused_components": 0}, (SMALL, TALL)),
+    "blocks of 256 rows": ({"block_rows": 256}, (TALL, WIDE)),
+    "blocks of 4,096 rows": ({"block_rows": 4096}, (TALL, WIDE)),
+    "batches that fit the L2 cache": ({"scores": 2**22}, (TALL, WIDE)),
+}
+"""Changes to `hardware.ACCELERATOR`, and the shapes that each could help."""
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -47,49 +68,61 @@ def ceilings(settings: Settings, side: int) -> tuple[float, float]:
     return 2 * side**3 / product, 2 * long.nbytes / stream
 
 
+@cache
+def _problem(shape: Shape, seed: int) -> tuple[np.ndarray, gm.Mixture]:
+    """Rows and a start, so that no search compiles."""
+    x, labels = tools.labelled_clusters(shape, seed, 3)
+    means = [x[labels == k].mean(0) for k in np.resize(np.unique(labels), shape.n_components)]
+    return x, gm.Mixture(np.ones(len(means)) / len(means), means, np.eye(shape.n_columns))
+
+
+def _sweep_seconds(shape: Shape, settings: Settings) -> float:
+    """Of all chains, with every tenth draw brought to the host."""
+    x, start = _problem(shape, settings.seed)
+    options = {"init": start, "n_chains": shape.n_chains, "n_warmup": 0, "thin": THIN, "devices": 1}
+    run = partial(quietly, x, shape.n_components, **options)
+    return tools.steady(lambda n: run(n_draws=n), settings) / THIN
+
+
+def _sized(shape: Shape) -> Shape:
+    """Far smaller, if there is only a CPU."""
+    if jax.default_backend() != "cpu":
+        return shape
+    return shape._replace(n_rows=max(shape.n_rows // 200, 100), n_chains=min(shape.n_chains, 16))
+
+
 def device(settings: Settings) -> None:
-    on_cpu = jax.default_backend() == "cpu"
-    flops, bandwidth = ceilings(settings, 1024 if on_cpu else 8192)
+    flops, bandwidth = ceilings(settings, 1024 if jax.default_backend() == "cpu" else 8192)
     print(f"\nCeilings: {flops / 1e9:,.0f} GFLOP/s in float32, {bandwidth / 1e9:,.0f} GB/s.")
-    shapes = [Shape(1_000_000, 2, 8, 64), Shape(100, 1, 6, 65_536), *core.SHAPES[2:]]
-    if on_cpu:
-        shapes = [Shape(20_000, 2, 8, 4), core.SHAPES[0], core.SHAPES[2]][
-            : 1 if settings.tiny else 3
-        ]
     tools.found("gmmx")
-    columns = (
-        "label draws/s",
-        "chain-sweeps/s",
-        "share of floor",
-        "Gibbs vs obvious JAX",
-        "EM vs gmmx",
-    )
-    heading("Steady rates", "shape", *columns)
-    for shape in shapes:
+    rates = "label draws/s", "chain-sweeps/s", "share of floor"
+    heading("Steady rates", "shape", *rates, "Gibbs vs obvious JAX", "EM vs gmmx")
+    for shape in map(_sized, [TALL] if settings.tiny else [SMALL, TALL, WIDE]):
         n_rows, n_columns, n_components, n_chains = shape
-        ours = core.nanoseconds("gibbs", shape, settings) / 1e9
+        x, start = _problem(shape, settings.seed)
+        ours = _sweep_seconds(shape, settings) / n_chains
         # Two products over the features, or reading the rows once for all chains.
         arithmetic = 2 * n_components * (n_columns + 1) * (n_columns + 2) / flops
-        floor = max(arithmetic, 8 * (n_columns + 1) / bandwidth / n_chains)
-        obvious = em_ratio = np.nan
-        if n_rows > 100:
-            x, few = (
-                jnp.asarray(tools.clusters(shape, settings.seed), jnp.float32),
-                min(n_chains, 8),
-            )
-            run = partial(obvious_sweeps, x, n_components, few)
-            obvious = (
-                tools.steady(lambda n, run=run: run(n).block_until_ready(), settings) / n_rows / few
-            )
-        if n_chains <= 8 and tools.found("gmmx"):
-            em_ratio = core.nanoseconds("gmmx", shape, settings) / core.nanoseconds(
-                "em", shape, settings
-            )
-        row(
-            shape,
-            f"{1 / ours:.2g}",
-            f"{1 / ours / n_rows:.2g}",
-            f"{floor / ours:.0%}",
-            obvious / ours,
-            em_ratio,
-        )
+        floor = n_rows * max(arithmetic, 8 * (n_columns + 1) / bandwidth / n_chains)
+        few = max(min(n_chains, 2**28 // (x.size * n_components)), 1)  # as many as it has room for
+        run = partial(obvious_sweeps, jnp.asarray(x, jnp.float32), n_components, few)
+        obvious = tools.steady(lambda n, run=run: run(n).block_until_ready(), settings) / few
+        fit = partial(gm.fit, x, n_components, init=start, tol=0, devices=1)
+        em_ratio = np.nan
+        if tools.found("gmmx") and n_rows > SMALL.n_rows:  # one run on each side
+            em = tools.steady(lambda n, fit=fit: fit(max_iter=n), settings)
+            em_ratio = core.nanoseconds("gmmx", shape, settings) * n_rows / 1e9 / em
+        cells = f"{n_rows / ours:.2g}", f"{1 / ours:.2g}", f"{floor / ours:.0%}"
+        row(shape, *cells, obvious / ours, em_ratio)
+
+
+def variants(settings: Settings) -> None:
+    """Without a GPU, the CPU takes a GPU's sizes and passes, which only shows that they run."""
+    heading("Settings for an accelerator", "setting", "shape", "ms a sweep", "speed-up")
+    shipped: dict[Shape, float] = {}
+    for name, (changes, shapes) in VARIANTS.items():
+        changed = hardware.ACCELERATOR._replace(**changes)
+        with mock.patch.multiple(hardware, CPU=changed, ACCELERATOR=changed):
+            for shape in (_sized(s) for s in shapes if s == TALL or not settings.tiny):
+                seconds = _sweep_seconds(shape, settings)
+                row(name, shape, seconds * 1e3, shipped.setdefault(shape, seconds) / seconds)

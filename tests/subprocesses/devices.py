@@ -7,6 +7,7 @@ import numpy as np
 from helpers import blobs
 
 import jaxgmm as gm
+from jaxgmm.runtime.programs import Program
 
 assert jax.device_count() == 3
 
@@ -19,6 +20,21 @@ if sys.argv[1] == "chains":
     np.testing.assert_allclose(three.resume(5).means, one.resume(5).means)
     fits = [gm.fit(x, 2, n_init=5, devices=devices) for devices in (1, jax.devices())]
     np.testing.assert_allclose(fits[1].history, fits[0].history)
+    used, call, last = set(), Program.__call__, jax.devices()[2]
+
+    def watched(self, *arguments):
+        result = call(self, *arguments)
+        used.update(jax.tree.leaves(result)[0].devices())
+        return result
+
+    Program.__call__ = watched
+    gm.sample(x, 2, n_chains=7, n_warmup=10, n_draws=40, devices=last).predict(x)
+    fit = gm.Mixture([0.5, 0.5], [[0, 0], [3, 1]], np.eye(2))
+    with jax.default_device(last):
+        fit.predict(x)
+    assert used == {last}
+    fit.predict(x)
+    assert used == {last, jax.devices()[0]}
 elif sys.argv[1] == "collapsed":
     x, options = blobs([[0, 0], [3, 1]]), {"method": "collapsed", "n_warmup": 10, "n_draws": 40}
     one, three = (gm.sample(x, 2, n_chains=7, devices=n, **options) for n in (1, 3))

@@ -68,6 +68,7 @@ class HMCSweep(Sweep):
             can_share_cores=self.function is None,  # its distributions may call LAPACK; see linalg
             row_cost=2,
             update_cost=52,
+            launches=1000,
         )
 
     def init(
@@ -131,7 +132,7 @@ class HMCSweep(Sweep):
             new, frame.hyper, position, state.anchor, frame.order, moved.i, adaptation, transition
         )
         predictive = self.predictive(model, frame.hyper, statistics)
-        error = rounding_error(target, arithmetic, new, statistics)
+        error = rounding_error(target, arithmetic, new, statistics, old)
         return state, Info(old, log_likelihood, counts, error, predictive)
 
     def record(self, state: HMCState, info: Info) -> Draw:

@@ -134,7 +134,7 @@ class Coordinates(NamedTuple):
             parameters,
             jnp.where(is_precise, log_density, jnp.nan),
             own_slopes + pull_back(slopes)[0],
-            rounding_error(target, arithmetic, parameters, totals.statistics),
+            rounding_error(target, arithmetic, parameters, totals.statistics, parameters),
         )
 
     def _log_standard_density(self, position: Float[Array, " P"]) -> Float[Array, ""]:
