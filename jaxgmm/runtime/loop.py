@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as Spec
 
 from jaxgmm.kernels.algorithm import Algorithm
 from jaxgmm.model.target import Target
-from jaxgmm.numerics import random
+from jaxgmm.numerics import hardware, random
 from jaxgmm.numerics.arrays import select, take
 from jaxgmm.rows.arithmetic import TOLERANCE, Arithmetic
 from jaxgmm.shapes import Array, Float, Int, PyTree
@@ -50,6 +50,8 @@ def run_steps(
     """
     states, keys = chains
     start, stop, origin, thin = span
+    # Among an accelerator's many chains, one that needs float64 is usually a passing outlier.
+    ease_every = np.int32(2 if hardware.traced().is_accelerator else _EASE_EVERY)
 
     def one_chain(
         key: random.Key, state: PyTree, step: Array, target: Target
@@ -74,7 +76,7 @@ def run_steps(
             jax.tree.map(write, carry.buffer, record),
             jnp.where(imprecise, carry.step, carry.step + 1),
             imprecise,
-            everywhere(error < ease_below) & (lax.rem(carry.step, np.int32(_EASE_EVERY)) == 0),
+            everywhere(error < ease_below) & (lax.rem(carry.step, ease_every) == 0),
             everywhere(finished) & ~imprecise,
         )
 
