@@ -155,7 +155,8 @@ def _gains(
 ) -> Float[Array, "S K K"]:
     """For each draw, place and component."""
     logs = namespace(average).log(average + 1e-6)
-    return (probabilities @ logs.T[None]).swapaxes(1, 2)
+    flat = probabilities.reshape(-1, logs.shape[1]) @ logs.T
+    return flat.reshape(-1, len(logs), len(logs)).swapaxes(1, 2)
 
 
 def _assign(

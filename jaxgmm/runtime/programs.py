@@ -16,25 +16,20 @@ from jaxgmm.shapes import PyTree
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """They are local to a thread, and the caller's own are left as they were."""
+    """They are local to a thread, and the caller's own are left as they were.
+
+    Running out of device memory becomes an error that says what to do.
+    """
     has_mesh = not jax.sharding.get_abstract_mesh().empty
-    with (
-        jax.enable_x64(True),
-        jax.set_mesh(None) if has_mesh else nullcontext(),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        jax.threefry_partitionable(True),
-        _device_memory_errors(),
-    ):
-        yield
-
-
-@contextmanager
-def _device_memory_errors() -> Iterator[None]:
     try:
-        yield
+        with (
+            jax.enable_x64(True),
+            jax.set_mesh(None) if has_mesh else nullcontext(),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard_host_to_device("allow"),
+        ):
+            yield
     except jax.errors.JaxRuntimeError as error:
         # A kernel that asks for too much shared memory has the same status, and no such remedy.
         if "RESOURCE_EXHAUSTED" not in str(error) or "shared memory" in str(error).lower():
@@ -69,7 +64,14 @@ class Program:
                 jitted = jax.jit(
                     partial(self.function, *self.static), compiler_options=self._options()
                 )
-                with own_settings(), jax.default_device(self.device), tracing_for(self.hardware):
+                with (
+                    own_settings(),
+                    jax.disable_jit(False),
+                    jax.threefry_partitionable(True),
+                    jax.transfer_guard("allow"),
+                    jax.default_device(self.device),
+                    tracing_for(self.hardware),
+                ):
                     slot.compiled = jitted.lower(*arguments).compile()
             return slot.compiled
 
