@@ -1,6 +1,6 @@
 """Check the answers on a GPU, time it beside the peers, try other settings, and write the tables.
 
-Needs only jax, NumPyro, NumPy, SciPy, matplotlib and pytest, and stops within 10 minutes. With no
+Needs only jaxgmm's dependencies and pytest, and stops within 10 minutes. With no
 GPU it runs the same steps on the CPU, at smaller sizes.
 """
 

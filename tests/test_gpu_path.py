@@ -175,6 +175,23 @@ def test_analysis_takes_few_calls_and_little_padding(monkeypatch):
     assert len(blocks) <= 6 and max(blocks) < 2 * len(x)
 
 
+@slow
+def test_many_tables_are_taken_in_groups_that_fit(monkeypatch):
+    tables, sizes, call = [blobs([0, gap]) for gap in (4, 6, 8)], set(), Program.__call__
+    usual = [gm.fit(x, 2, n_init=4).log_likelihood for x in tables]
+
+    def watched_call(self, first, second, *rest):
+        if hasattr(second, "model"):
+            sizes.add(second.data.blocks.rows.size)
+        return call(self, first, second, *rest)
+
+    monkeypatch.setattr(hardware, "CPU", hardware.ACCELERATOR._replace(features=2**13))
+    monkeypatch.setattr(Program, "__call__", watched_call)
+    fits = gm.fit_many(tables, 2, n_init=4)
+    np.testing.assert_allclose([fit.log_likelihood for fit in fits], usual, atol=1e-4)
+    assert 0 < max(sizes) < 2**13 / 2
+
+
 @dataclass(frozen=True)
 class Card:
     n_bytes: int = 60 * 2**30

@@ -19,7 +19,7 @@ from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, namespace, repea
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.scores import make_scorer, score
 from jaxgmm.runtime.programs import Program
-from jaxgmm.runtime.threads import cpu_count, in_threads
+from jaxgmm.runtime.threads import in_threads, worker_count
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 _REFERENCE_DRAWS = 512
@@ -86,7 +86,7 @@ def find_orders(
         init = init._replace(family=init.family.without_backgrounds())
         at_start = jax.device_get(program(repeat(init, group_size), block, blank)[0])[0]
         average = average[_assign(_gains(average[None], at_start), exchangeable)[0]]
-    found = in_threads(orders_of, groups(np.arange(ensemble.size)), cpu_count())
+    found = in_threads(orders_of, groups(np.arange(ensemble.size)), worker_count(kind))
     return np.concatenate(found).reshape(occupied.shape)
 
 

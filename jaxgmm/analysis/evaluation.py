@@ -26,7 +26,7 @@ from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.products import most_blocks
 from jaxgmm.runtime.programs import Program
 from jaxgmm.runtime.sizes import Tile, choose_tile
-from jaxgmm.runtime.threads import cpu_count, in_threads
+from jaxgmm.runtime.threads import in_threads, worker_count
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
 _PIECE_ROWS = 2**13
@@ -57,8 +57,7 @@ def evaluate(
     """`members` has the ensemble's leading axes, and by default is its parameters."""
     table, device = Table(x), ensemble.device_for(len(x))
     kind = hardware.of_device(device)
-    # Two threads keep an accelerator busy while the host prepares and collects.
-    n_workers = min(cpu_count(), 2) if kind.is_accelerator else cpu_count()
+    n_workers = worker_count(kind)
     tile, n_blocks = _layout(kind, ensemble, table)
     static, brief = (query, ensemble.structure, ensemble.arithmetic), _is_few(ensemble, table)
     run = Program(_evaluate, static, device, kind, n_workers > 1, brief)

@@ -135,7 +135,15 @@ class Driver:
         return self.target.model if self.owners is None else take(self.target.model, 0)
 
     def target_of(self, chains: NDArray) -> Target:
-        return self.target if self.owners is None else take(self.target, self.owners[chains])
+        if self.owners is None:
+            return self.target
+        if not self.placement.hardware.is_accelerator:
+            return take(self.target, self.owners[chains])
+        return self.placement.program(take)(self._stack_on_device, self.owners[chains])
+
+    @cached_property
+    def _stack_on_device(self) -> Target:
+        return self.placement.put(self.target)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -283,6 +291,7 @@ class _Advance(NamedTuple):
             states, buffer, *flags = driver.loop(level)((states, keys), target, span, ease_below)
             step, imprecise, overprecise, finished = map(np.ndarray.item, jax.device_get(flags))
             self.records.collect(buffer, slot, max(step - origin, 0) // thin, chains)
+            del buffer  # or the device would hold it beside the next
             level = driver.arithmetics.finer(level) if imprecise else level - overprecise
         return _Group(chains, states, keys, level, finished)
 

@@ -25,6 +25,7 @@ def own_settings() -> Iterator[None]:
         with (
             jax.enable_x64(True),
             jax.set_mesh(None) if has_mesh else nullcontext(),
+            jax.disable_jit(False) if jax.config.jax_disable_jit else nullcontext(),
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.transfer_guard_host_to_device("allow"),
@@ -66,7 +67,6 @@ class Program:
                 )
                 with (
                     own_settings(),
-                    jax.disable_jit(False),
                     jax.threefry_partitionable(True),
                     jax.transfer_guard("allow"),
                     jax.default_device(self.device),

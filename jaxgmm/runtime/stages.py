@@ -21,12 +21,12 @@ from jaxgmm.model.model import Model
 from jaxgmm.model.target import Moves, Target
 from jaxgmm.numerics.arrays import ceil_div, concatenate, stack, take
 from jaxgmm.runtime.driver import Checkpoint, Driver, Outcome, Schedule, Watch
-from jaxgmm.runtime.placement import choose_placement
+from jaxgmm.runtime.placement import Placement, choose_placement
 from jaxgmm.runtime.refinement import Arithmetics
 from jaxgmm.shapes import PyTree
 
 _SHORTEST_CLASS = 512
-_STACKED_CPU_GROUP = 32  # each run has its own features, so it takes more room than usual
+_STACKED_CPU_GROUP = 32
 
 Result = TypeVar("Result")
 
@@ -58,7 +58,8 @@ class Stage:
             self.devices,
             self.most_runs,
         )
-        if (layout := (placement.axis, placement.block_size)) not in self.layouts:
+        layout = placement.devices, placement.axis, placement.block_size
+        if layout not in self.layouts:
             self.layouts[layout] = placement.load(self.columns, self.rows)
         model, moves = placement.put((self.model, self.moves))
         target = Target(model, self.layouts[layout], moves)
@@ -176,7 +177,17 @@ class _Stacker:
         ]
         shape = longest, first.rows.values.shape[1]
         placement = choose_placement(first.algorithm.traits, first.model, shape, width)
-        if not placement.hardware.is_accelerator:
-            placement = replace(placement, group_size=min(placement.group_size, _STACKED_CPU_GROUP))
+        placement = _for_own_rows(placement, first.model, targets[0].data)
         owners = np.repeat(np.arange(len(stages)), counts)
         return Driver(first.algorithm, stack(targets), placement, first.arithmetics, owners)
+
+
+def _for_own_rows(placement: Placement, model: Model, data: Data) -> Placement:
+    """In a stack, each run has its own rows and features, so it takes more room than usual."""
+    kind = placement.hardware
+    if not kind.is_accelerator:
+        return replace(placement, group_size=min(placement.group_size, _STACKED_CPU_GROUP))
+    features = model.structure.n_features(model.n_columns) * data.blocks.rows.shape[-1]
+    size = min(placement.group_size, kind.features // (2 * features + data.blocks.rows.size) + 1)
+    own = kind._replace(features=kind.features // size)
+    return replace(placement, hardware=own, group_size=size, spare_size=0)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from jaxgmm.numerics.container import core_limit
+from jaxgmm.numerics.hardware import Hardware
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,3 +30,8 @@ def in_threads(
         return list(workers.map(work, items))
     finally:
         workers.shutdown(cancel_futures=True)
+
+
+def worker_count(hardware: Hardware) -> int:
+    """Two threads keep an accelerator busy, and more would only fill its memory."""
+    return min(cpu_count(), 2) if hardware.is_accelerator else cpu_count()

@@ -1,6 +1,7 @@
 """Run by test_devices.py with three simulated devices."""
 
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -20,6 +21,11 @@ if sys.argv[1] == "chains":
     np.testing.assert_allclose(three.resume(5).means, one.resume(5).means)
     fits = [gm.fit(x, 2, n_init=5, devices=devices) for devices in (1, jax.devices())]
     np.testing.assert_allclose(fits[1].history, fits[0].history)
+    # Stages of one run may go to different devices, and then must not share their rows.
+    stage = one._run.stage(7)
+    for device in jax.devices()[:2]:
+        rows = replace(stage, devices=(device,)).driver.target.data.blocks.rows
+        assert rows.devices() == {device}
     used, call, last = set(), Program.__call__, jax.devices()[2]
 
     def watched(self, *arguments):
