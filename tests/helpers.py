@@ -63,3 +63,8 @@ def chain_densities(post, points):
     distances = np.einsum("pcski,cskij,pcskj->pcsk", offsets, precisions, offsets)
     peaks = post.weights * np.sqrt(np.linalg.det(precisions / (2 * np.pi)))
     return (peaks * np.exp(-distances / 2)).sum(-1).mean(-1).T
+
+
+def slow_except(quick, cases):
+    """Cases for `parametrize`, of which only one is in the quick tests."""
+    return [pytest.param(case, marks=[pytest.mark.slow] * (case != quick)) for case in cases]

@@ -12,6 +12,7 @@ from helpers import (
     chain_densities,
     load,
     log_density,
+    slow_except,
     z_scores,
 )
 
@@ -22,7 +23,7 @@ from jaxgmm.runs.methods import METHODS
 RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
 
 
-@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
 def test_matches_enumeration(covariance_type):
     dtype = "float32"  # small runs elsewhere take float64
     post = gm.sample(
@@ -40,6 +41,7 @@ def test_matches_enumeration_in_six_columns():
     assert exact.Enumeration(x, 2, prior).worst_z(post, x[:3] / 2) < 4.5
 
 
+@pytest.mark.slow
 def test_enumeration_catches_stale_variances(monkeypatch):
     @dataclass(frozen=True)
     class Stale(BlockedSweep):
@@ -56,7 +58,7 @@ def test_enumeration_catches_stale_variances(monkeypatch):
     assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) > 10
 
 
-@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
 def test_geweke_with_the_learned_prior(covariance_type):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, covariance_type=covariance_type)) > 1e-4
 

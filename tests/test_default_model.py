@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 import untidy
-from helpers import COVARIANCE_TYPES, z_scores
+from helpers import COVARIANCE_TYPES, slow_except, z_scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
@@ -38,11 +38,8 @@ def intervals_under_a_stated_scale(monkeypatch):
 
 
 @pytest.mark.usefixtures("intervals_under_a_stated_scale")
-@pytest.mark.parametrize("method", ["blocked", "collapsed"])
-@pytest.mark.parametrize(
-    "covariance_type",
-    ["full", *(pytest.param(name, marks=pytest.mark.slow) for name in COVARIANCE_TYPES[1:])],
-)
+@pytest.mark.parametrize("method", slow_except("blocked", ["blocked", "collapsed"]))
+@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
 def test_intervals_match_enumeration(method, covariance_type):
     post = gm.sample(WHOLE, 3, method=method, covariance_type=covariance_type, prior=TIGHT, **RUN)
     model = WHOLE, 3, TIGHT, covariance_type
@@ -61,6 +58,7 @@ def test_intervals_in_hmc_and_the_evidence():
 
 
 @pytest.mark.usefixtures("intervals_under_a_stated_scale")
+@pytest.mark.slow
 def test_a_missing_cell_has_no_interval():
     """With diagonal covariances and one component, each column is a problem of its own."""
     x = WHOLE.copy()

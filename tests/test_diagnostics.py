@@ -72,6 +72,7 @@ def test_a_healthy_default_run(old_faithful):
     assert "&lt;b&gt;$a$" in summary._repr_html_() and "<b>" not in summary._repr_html_()
 
 
+@pytest.mark.slow
 def test_equal_means_are_aligned_by_their_variances():
     x = blobs([0, 0], size=1000) * np.repeat([1, 5], 1000)[:, None]
     starts = gm.Mixture([0.5, 0.5], [0, 0], [1, 25]), gm.Mixture([0.5, 0.5], [0, 0], [25, 1])
@@ -107,6 +108,7 @@ def test_a_trapped_chain_is_named():
     assert again.log_likelihood.mean() == pytest.approx(post.log_likelihood[0].mean(), abs=2)
 
 
+@pytest.mark.slow
 def test_many_short_chains():
     x = blobs([0, 3.5], size=50)
     settled = gm.sample(x, 2, n_chains=2048, n_warmup=500, n_draws=10).diagnose()
@@ -115,6 +117,7 @@ def test_many_short_chains():
     assert not gm.sample(x, 2, init=start, n_chains=2048, n_warmup=0, n_draws=10).diagnose().ok
 
 
+@pytest.mark.slow
 def test_empty_components_do_not_spoil_the_summary():
     post = gm.sample(
         THREE, 6, prior=gm.Prior.normal_gamma(10, 0.05, 0.05, 0.05, concentration=0.01)
@@ -128,6 +131,7 @@ def test_empty_components_do_not_spoil_the_summary():
     )
 
 
+@pytest.mark.slow
 def test_coclustering_and_partitions_match_enumeration():
     post = gm.sample(exact.X, 3, prior=exact.PRIOR, n_chains=256, n_draws=500)
     truth = exact.Enumeration(exact.X, 3, exact.PRIOR)
@@ -150,6 +154,7 @@ def test_coclustering_and_partitions_match_enumeration():
         )
 
 
+@pytest.mark.slow
 def test_large_tables_are_partitioned_but_not_coclustered():
     x = blobs([0, 7], size=150_000)
     post = gm.sample(x, 2, n_chains=2, n_warmup=10, n_draws=10)

@@ -2,7 +2,16 @@ import warnings
 
 import numpy as np
 import pytest
-from helpers import COVARIANCE_TYPES, REFERENCES, blobs, faithful, load, log_density, log_joint
+from helpers import (
+    COVARIANCE_TYPES,
+    REFERENCES,
+    blobs,
+    faithful,
+    load,
+    log_density,
+    log_joint,
+    slow_except,
+)
 from scipy import optimize, stats
 
 import jaxgmm as gm
@@ -119,7 +128,7 @@ def test_scores_and_labels_belong_to_the_returned_parameters():
     np.testing.assert_allclose(twice.means, gm.fit(x, 3, init=fit, tol=0, max_iter=10).means)
 
 
-@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
 def test_bic_of_five_numbers(covariance_type):
     assert gm.fit([1, 2, 3, 4, 5], 1, covariance_type=covariance_type).bic == pytest.approx(
         20.873997
@@ -178,6 +187,7 @@ def test_momentum_climbs_steadily_to_a_fixed_point_in_far_fewer_steps():
 
 
 @pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
+@pytest.mark.slow
 def test_a_run_with_momentum_stops_at_parameters_that_it_scored():
     x = blobs([0, 1.5, 3.5], size=1000)
     for max_iter in range(1, 60, 3):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import untidy
-from helpers import COVARIANCE_TYPES, blobs, load
+from helpers import COVARIANCE_TYPES, blobs, load, slow_except
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
@@ -26,10 +26,6 @@ TRUTH = gm.Mixture(
     noise_bounds=[[-15, -15, -15], [20, 15, 20]],
 )
 ROWS, LABELS = TRUTH.simulate_labelled(400, seed=0)
-
-
-def slow_but_full(name):
-    return pytest.param(name, marks=[pytest.mark.slow] * (name != "full"))
 
 
 def log_joint(model, x, **changes):
@@ -116,7 +112,7 @@ def test_outlier_scores_follow_the_tails(scales):
     np.testing.assert_allclose(model.outlier_score(x), expected, rtol=0.02, atol=0.01)
 
 
-@pytest.mark.parametrize("covariance_type", list(map(slow_but_full, COVARIANCE_TYPES)))
+@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
 def test_em_ends_at_a_maximum_with_missing_values_weights_and_labels(covariance_type):
     x, weights = with_missing(ROWS), 1 + np.arange(400) % 3
     known = np.where(np.arange(400) < 20, LABELS, -1)
@@ -191,6 +187,7 @@ def test_a_familys_values_can_be_fixed():
     assert fit.weights.sum() == pytest.approx(0.75) and fit.n_parameters == 19 + 1
 
 
+@pytest.mark.slow
 def test_a_constant_column_changes_no_cluster():
     x = np.column_stack([ROWS, np.full(400, 7.0)])
     narrow, wide = gm.fit(ROWS, 2, **BOTH), gm.fit(x, 2, **BOTH)

@@ -25,6 +25,7 @@ def heavy_tails(monkeypatch):
 
 
 @pytest.mark.usefixtures("heavy_tails")
+@pytest.mark.slow
 def test_geweke_with_both():
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, family="t", noise=True)) > 1e-4
 

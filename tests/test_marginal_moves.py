@@ -194,6 +194,7 @@ def test_the_warm_up_switches_hmc_on_where_it_pays_and_a_file_keeps_it(tmp_path)
     assert gm.sample(blobs([0, 9], size=10_000), 2)._trace.marginal is None
 
 
+@pytest.mark.slow
 def test_without_a_warm_up_a_step_is_one_plain_sweep():
     x = blobs([-10, 0, 10], size=20)
     assert gm.sample(x, 2, n_warmup=1, n_draws=2)._trace.modes is not None

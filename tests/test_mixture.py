@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, log_joint
+from helpers import blobs, log_joint, slow_except
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
@@ -42,7 +42,7 @@ def test_simulate_has_the_right_moments():
     np.testing.assert_allclose(np.cov(x[x[:, 0] < 8].T), MIXTURE.covariances[0], atol=0.02)
 
 
-@pytest.mark.parametrize("covariance_type", ["tied", "spherical"])
+@pytest.mark.parametrize("covariance_type", slow_except("tied", ["tied", "spherical"]))
 def test_posterior_predictions_average_the_draws(covariance_type):
     x = blobs([[0, 0], [4, 1]])
     post = gm.sample(x, 2, covariance_type=covariance_type, n_draws=37)

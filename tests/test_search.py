@@ -18,6 +18,7 @@ THREE = blobs([[9, 0], [0, 0], [4, 7]], size=50)
 SHORT = {"n_warmup": 100, "n_draws": 100}
 
 
+@pytest.mark.slow
 def test_asking_for_more_repeats_the_smaller_search_and_goes_on(monkeypatch):
     x, climb, begun = np.random.default_rng(0).random((150, 2)), climbs.climb, []
 
@@ -45,6 +46,7 @@ def test_a_costly_model_is_searched_under_the_users_prior(monkeypatch):
     assert stage.model.structure.name == "full" and stage.model.prior.initial.dof == 70
 
 
+@pytest.mark.slow
 def test_no_step_is_taken_from_a_searched_start_whatever_the_size():
     x = np.random.default_rng(0).permutation(blobs([0, 5, 12], size=2731))
     fits = [gm.fit(x[:n], 3, n_init=1, tol=0, max_iter=0) for n in (8192, 8193)]
@@ -72,6 +74,7 @@ def test_many_tables_jump_between_modes_as_one_does():
     assert np.isclose(post.log_likelihood, alone.log_likelihood).mean() > 0.99
 
 
+@pytest.mark.slow
 def test_fits_and_posteriors_share_one_order():
     expected = [[0, 0], [4, 7], [9, 0]]
     for seed in range(3):
@@ -81,6 +84,7 @@ def test_fits_and_posteriors_share_one_order():
     np.testing.assert_allclose(gm.sample(THREE, 3, **SHORT).average().means, expected, atol=0.4)
 
 
+@pytest.mark.slow
 def test_empty_components_come_last():
     fit = gm.fit(THREE, 5, prior=gm.Prior(scale=30, dof=30))
     assert fit.weights[3:].max() < 0.003 and (np.diff(fit.means[:3, 0]) > 0).all()
@@ -99,6 +103,7 @@ def test_a_start_that_collapses_is_reseeded_in_its_place():
     assert fit.log_likelihood == pytest.approx(gm.fit(THREE, 3).log_likelihood)
 
 
+@pytest.mark.slow
 def test_options_that_name_columns_are_matched_by_name():
     frame = pd.DataFrame(faithful(), columns=["eruptions", "waiting"])
     means = pd.DataFrame({"waiting": [55, 80], "eruptions": [2, 4.3]})
@@ -178,6 +183,7 @@ def test_tables_that_are_sampled_and_tables_that_are_not_go_together():
         np.testing.assert_allclose(fit.means, [[0, 0], [6, 0]], atol=0.1)
 
 
+@pytest.mark.slow
 def test_survey_weights_fit_alike_whatever_their_total():
     weights = np.random.default_rng(0).uniform(500, 1500, 150)
     fits = [gm.fit(THREE, 5, sample_weight=w) for w in (weights, weights / weights.mean())]

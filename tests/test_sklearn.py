@@ -69,6 +69,7 @@ def test_same_attributes_as_scikit_learn(covariance_type):
     assert np.mean(ours.predict(rows) == labels) > 0.7
 
 
+@pytest.mark.slow
 def test_means_init_sets_the_order():
     x = blobs([0, 10, 20])
     np.testing.assert_allclose(
@@ -76,6 +77,7 @@ def test_means_init_sets_the_order():
     )
 
 
+@pytest.mark.slow
 def test_ridges():
     tiny = np.repeat([-11, -9, 9, 11], 50)[:, None] * 1e-4
     np.testing.assert_allclose(GaussianMixture(2).fit(tiny).covariances_, 1e-8, rtol=1e-3)
@@ -99,6 +101,7 @@ def test_pipeline_grid_search_and_pickle(estimator):
     )
 
 
+@pytest.mark.slow
 def test_a_warm_start_recovers_a_component_that_vanished():
     two, estimator = blobs([[0, 0], [12, 0]]), GaussianMixture(2, warm_start=True, random_state=0)
     assert estimator.fit(two).fit(two[:100]).weights_.min() > 1e-3

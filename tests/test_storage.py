@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import DATA, blobs
+from helpers import DATA, blobs, slow_except
 
 import jaxgmm as gm
 from jaxgmm.runtime import driver
@@ -54,6 +54,7 @@ def test_resuming_across_changes_of_precision():
     np.testing.assert_array_equal(parts.log_likelihood, whole.log_likelihood)
 
 
+@pytest.mark.slow
 def test_other_results_round_trip(tmp_path):
     fit, post = gm.fit(X, 3), gm.sample(X, 2, n_draws=37, **RUN)
     for result in (fit, gm.Mixture(fit.weights, fit.means, fit.covariances), post.marginal([1, 0])):
@@ -121,7 +122,7 @@ FORMAT_1 = json.loads((DATA / "format_1" / "expected.json").read_text())
 
 
 @pytest.mark.filterwarnings("ignore:.*moves diverged:jaxgmm.ConvergenceWarning")
-@pytest.mark.parametrize("name", FORMAT_1)
+@pytest.mark.parametrize("name", slow_except("blocked", FORMAT_1))
 def test_files_of_format_1_predict_and_resume_as_they_did(name, tmp_path):
     """The expected values come from the release that wrote the files."""
     first, expected = gm.load(DATA / "format_1" / f"{name}.npz"), FORMAT_1[name]

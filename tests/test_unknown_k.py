@@ -35,6 +35,7 @@ def worst_z():
     )
 
 
+@pytest.mark.slow
 def test_the_posterior_of_k_and_predictions_match_enumeration():
     assert worst_z() < 4.5
 

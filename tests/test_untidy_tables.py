@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import untidy
-from helpers import blobs, load, log_density
+from helpers import blobs, load, log_density, slow_except
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture as Peer
 
@@ -15,9 +15,7 @@ SHORT = {"n_warmup": 100, "n_draws": 100}
 TABLES = untidy.NARROW | untidy.WIDE
 
 
-@pytest.mark.parametrize(
-    "name", [*untidy.NARROW, *(pytest.param(name, marks=pytest.mark.slow) for name in untidy.WIDE)]
-)
+@pytest.mark.parametrize("name", slow_except("a sentinel", TABLES))
 def test_default_calls_find_the_clusters(name):
     for seed in range(3):
         x, labels = TABLES[name](np.random.default_rng(seed))
@@ -54,6 +52,7 @@ def test_a_point_mass_is_regularised_and_leaves_the_other_component_as_it_is():
     assert result.n_components == 2 and result.choice.regularised and "regularised" in repr(result)
 
 
+@pytest.mark.slow
 def test_noise_has_one_component():
     for seed in range(10):
         x = np.random.default_rng(seed).normal(size=(100, 2))
@@ -66,6 +65,7 @@ def test_equal_components_are_not_passed_off_as_an_optimum():
         assert fit.regularised or np.ptp(fit.means) > 0.03 or np.ptp(fit.covariances) > 0.03
 
 
+@pytest.mark.slow
 def test_small_tables_have_no_slivers_and_predict_as_well_as_scikit_learn():
     leads = []
     for seed in range(30):
