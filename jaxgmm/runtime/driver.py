@@ -24,7 +24,7 @@ from jaxgmm.rows.rounding_bound import rounding_error
 from jaxgmm.runtime.loop import loop_outputs, run_steps
 from jaxgmm.runtime.placement import CHAINS, Placement
 from jaxgmm.runtime.programs import Program, own_settings
-from jaxgmm.runtime.records import Records
+from jaxgmm.runtime.records import Records, record_bytes
 from jaxgmm.runtime.refinement import Arithmetics
 from jaxgmm.runtime.sizes import runs_briefly, step_cost, step_latency
 from jaxgmm.runtime.threads import in_threads
@@ -249,7 +249,7 @@ class Driver:
         nanoseconds = step_cost(traits, self.target.model, n_rows) * n_groups * placement.group_size
         nanoseconds /= placement.n_workers * len(placement.devices)
         if placement.devices[0].platform != "cpu":
-            nanoseconds, latency = nanoseconds / 200, step_latency(traits, n_rows)
+            nanoseconds, latency = nanoseconds / 500, step_latency(traits, n_rows)
         return int(_ROUND_SECONDS * 1e9 / (nanoseconds + latency)) + 1
 
 
@@ -294,10 +294,6 @@ class _Advance(NamedTuple):
             del buffer  # or the device would hold it beside the next
             level = driver.arithmetics.finer(level) if imprecise else level - overprecise
         return _Group(chains, states, keys, level, finished)
-
-
-def record_bytes(record: PyTree) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(record))
 
 
 def _for_each_chain(

@@ -25,7 +25,7 @@ def own_settings() -> Iterator[None]:
         with (
             jax.enable_x64(True),
             jax.set_mesh(None) if has_mesh else nullcontext(),
-            jax.disable_jit(False) if jax.config.jax_disable_jit else nullcontext(),
+            jax.disable_jit(False),
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.transfer_guard_host_to_device("allow"),
