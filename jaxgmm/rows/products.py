@@ -62,11 +62,16 @@ def term_by_term(left: NDArray, right: NDArray, origin: Float[Array, "K D"]) -> 
     def entries(rows: Rows, origins: Array) -> list[Array]:
         return [rows[0], *(x - own * rows[0] for x, own in zip(rows[1:], origins, strict=True))]
 
-    def evaluate_one(coefficients: Float[Array, " F"], z: list[Array]) -> Float[Array, " B"]:
-        def cofactor(i: int) -> Array:
-            return sum(coefficients[f] * z[right[f]] for f in np.flatnonzero(left == i).tolist())
+    def times(factor: Array, z: list[Array], i: int) -> Array:
+        """The entry 1 need not multiply a score, nor another entry: padding makes those 0 too."""
+        return factor * z[i] if i else factor
 
-        return sum(z[i] * cofactor(i) for i in range(len(z)))
+    def evaluate_one(coefficients: Float[Array, " F"], z: list[Array]) -> Float[Array, " B"]:
+        def cofactor(j: int) -> Array:
+            own = np.flatnonzero(right == j).tolist()
+            return sum(times(coefficients[f], z, left[f]) for f in own)
+
+        return sum(times(cofactor(j), z, j) for j in range(len(z)))
 
     def evaluate(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:
         each = zip(*lax.optimization_barrier((coefficients, origin)), strict=True)
@@ -74,7 +79,7 @@ def term_by_term(left: NDArray, right: NDArray, origin: Float[Array, "K D"]) -> 
 
     def accumulate(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
         z = entries(rows[:, None], origin.T[..., None])
-        terms = [shares * z[i] * z[j] for i, j in zip(left, right, strict=True)]
+        terms = [times(shares, z, i) * z[j] for i, j in zip(left, right, strict=True)]
         return jnp.stack([term.sum(1) for term in terms], 1)
 
     return Products(evaluate, accumulate)
