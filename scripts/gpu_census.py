@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # or the CUDA plugin would look for a driver
+os.environ["JAXGMM_CACHE_DIR"] = "off"
 
 import jax
 import numpy as np

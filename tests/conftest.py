@@ -18,11 +18,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Most of the tests' time is compilation, so workers and subprocesses share it for one run."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    if "JAXGMM_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+        os.environ["JAXGMM_CACHE_DIR"] = folder.name
 
 
 @pytest.fixture
@@ -31,6 +30,7 @@ def fresh_programs(monkeypatch):
     from jaxgmm.runtime import programs
 
     monkeypatch.setattr(programs, "_slot", lru_cache(programs._slot.__wrapped__))
+    monkeypatch.setenv("JAXGMM_CACHE_DIR", "off")
 
 
 @pytest.fixture

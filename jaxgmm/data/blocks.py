@@ -91,7 +91,10 @@ class Data(NamedTuple):
         )
 
 
-def make_data(table: Table, columns: Columns, block_size: int, spread: bool = False) -> Data:
+def make_data(
+    table: Table, columns: Columns, block_size: int, length: int = 0, spread: bool = False
+) -> Data:
+    """Complete rows are padded to at least `length`."""
     xp, total, units = namespace(table.values, columns), table.total_weight, columns.units
     observed = np.full(table.values.shape[1], total)
     if table.has_missing:
@@ -101,7 +104,7 @@ def make_data(table: Table, columns: Columns, block_size: int, spread: bool = Fa
         blocks, _ = incomplete_blocks(table, units, sizes)
         observed -= table.missing.sum(0) if table.weights is None else table.weights @ table.missing
     else:
-        rows = block_rows(table.values, units, block_size)
+        rows = block_rows(table.values, units, block_size, length)
         blocks = _numbered(rows, table.extras, slice(len(table.values)))
     log_volume = (observed * xp.log(units.scale)).sum()
     return Data(blocks, columns, total, len(table.values) / total, observed, log_volume)
@@ -151,17 +154,20 @@ def pad_blocks(blocks: Block, count: int, first_number: int = 0) -> Block:
     return jax.tree.map(padded, blocks)._replace(number=numbers)
 
 
-def block_rows(x: Float[Array, "N D"], units: Units, block_size: int) -> Float[Array, "blocks E B"]:
-    xp = namespace(x, units)
-    n_blocks = ceil_div(len(x), block_size)
+def block_rows(
+    x: Float[Array, "N D"], units: Units, block_size: int, length: int = 0
+) -> Float[Array, "blocks E B"]:
+    xp, n_blocks = namespace(x, units), ceil_div(max(len(x), length), block_size)
     if xp is np and n_blocks > (piece := ceil_div(2**18, block_size * x.shape[1])):
         # In pieces, so that the temporaries stay in cache and the table is copied only once.
-        rows = np.empty((n_blocks, 1 + x.shape[1], block_size))
-        for start in range(0, n_blocks, piece):
-            part = x[start * block_size : (start + piece) * block_size]
-            rows[start : start + piece] = block_rows(part, units, block_size)
+        rows = np.zeros((n_blocks, 1 + x.shape[1], block_size))
+        for start in range(0, ceil_div(len(x), block_size), piece):
+            part = block_rows(
+                x[start * block_size : (start + piece) * block_size], units, block_size
+            )
+            rows[start : start + len(part)] = part
         return rows
     standard = (x.T - units.centre[:, None]) / units.scale[:, None]
     rows = xp.concatenate([xp.ones_like(standard[:1]), standard])
-    rows = xp.pad(rows, ((0, 0), (0, -len(x) % block_size)))
+    rows = xp.pad(rows, ((0, 0), (0, n_blocks * block_size - len(x))))
     return xp.swapaxes(rows.reshape(-1, n_blocks, block_size), 0, 1)

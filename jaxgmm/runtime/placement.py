@@ -21,7 +21,7 @@ from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.runtime.devices import choose_device
 from jaxgmm.runtime.hosts import gather_from_hosts, is_local, spans_hosts
 from jaxgmm.runtime.programs import Program, own_settings
-from jaxgmm.runtime.sizes import choose_tile, largest_group, step_cost, step_latency
+from jaxgmm.runtime.sizes import choose_tile, largest_group, length_class, step_cost, step_latency
 from jaxgmm.runtime.threads import cpu_count
 from jaxgmm.shapes import PyTree
 
@@ -39,6 +39,8 @@ class Placement:
     n_workers: int
     group_size: int
     block_size: int
+    length: int = 0
+    """To so many rows a table is padded, unless its rows are spread."""
     spare_size: int = 0
     """The largest group, on an accelerator that could take more chains at once."""
 
@@ -66,7 +68,7 @@ class Placement:
         """Lay the rows out, and move them to the devices."""
         if self.axis == ROWS:
             return self._load_spread(columns, table)
-        data = make_data(table, columns, self.block_size)
+        data = make_data(table, columns, self.block_size, self.length)
         if self.hardware.is_accelerator:
             data = data._replace(blocks=data.blocks.trimmed())
         return self.put(data)
@@ -168,12 +170,14 @@ def choose_placement(
     devices = devices or (choose_device(cost / n_workers, step_latency(traits, shape[0])),)
     count, kind = len(devices), hardware.of_device(next(filter(is_local, devices)))
     sizes = kind, model.structure, model.n_components
-    tile = partial(choose_tile, *sizes)
+    tile, padded = partial(choose_tile, *sizes), (length_class(shape[0], n_chains), shape[1])
     if count == 1 and kind.is_accelerator:
-        group = tile(shape, max(n_chains, most_chains))
-        return Placement(devices, None, kind, 1, *group, largest_group(*sizes, shape))
+        group = tile(padded, max(n_chains, most_chains))
+        return Placement(devices, None, kind, 1, *group, padded[0], largest_group(*sizes, padded))
     if count == 1:
-        return Placement(devices, None, kind, n_workers, *tile(shape, n_chains, n_workers))
+        return Placement(
+            devices, None, kind, n_workers, *tile(padded, n_chains, n_workers), padded[0]
+        )
     n_rows = shape[0]
     if spans_hosts(devices):
         n_rows = int(gather_from_hosts(np.int64(n_rows)).sum())
@@ -182,5 +186,5 @@ def choose_placement(
         return Placement(
             devices, ROWS, kind, 1, *tile((ceil_div(n_rows, count), shape[1]), n_chains)
         )
-    group_size, block_size = tile(shape, ceil_div(n_chains, count))
-    return Placement(devices, CHAINS, kind, 1, group_size * count, block_size)
+    group_size, block_size = tile(padded, ceil_div(n_chains, count))
+    return Placement(devices, CHAINS, kind, 1, group_size * count, block_size, padded[0])

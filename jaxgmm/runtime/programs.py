@@ -11,6 +11,7 @@ import jax
 
 from jaxgmm.numerics.forks import require_unforked
 from jaxgmm.numerics.hardware import Hardware, tracing_for
+from jaxgmm.runtime.executables import load_or_compile
 from jaxgmm.shapes import PyTree
 
 
@@ -58,22 +59,27 @@ class Program:
     def compile(self, *arguments: PyTree) -> Callable[..., PyTree]:
         require_unforked()
         leaves, tree = jax.tree.flatten(arguments)
+        shapes = tree, *((a.shape, a.dtype) for a in leaves)
         with _registry_lock:
-            slot = _slot(self, tree, *((a.shape, a.dtype) for a in leaves))
+            slot = _slot(self, *shapes)
         with slot.lock:
-            if slot.compiled is None:
-                jitted = jax.jit(
-                    partial(self.function, *self.static), compiler_options=self._options()
-                )
-                with (
-                    own_settings(),
-                    jax.threefry_partitionable(True),
-                    jax.transfer_guard("allow"),
-                    jax.default_device(self.device),
-                    tracing_for(self.hardware),
-                ):
-                    slot.compiled = jitted.lower(*arguments).compile()
+            slot.compiled = slot.compiled or self._build(shapes, arguments)
             return slot.compiled
+
+    def _build(self, shapes: tuple, arguments: tuple) -> Callable[..., PyTree]:
+        options = self._options()
+        jitted = jax.jit(partial(self.function, *self.static), compiler_options=options)
+        signature = self.function, self.static, self.hardware, options, shapes
+        with (
+            own_settings(),
+            jax.threefry_partitionable(True),
+            jax.transfer_guard("allow"),
+            jax.default_device(self.device),
+            tracing_for(self.hardware),
+        ):
+            return load_or_compile(
+                signature, self.device, lambda: jitted.lower(*arguments).compile()
+            )
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         with own_settings():

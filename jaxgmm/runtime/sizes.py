@@ -5,11 +5,12 @@ from typing import NamedTuple
 from jaxgmm.kernels.algorithm import Traits
 from jaxgmm.model.model import Model
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import ceil_div
+from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two
 from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.rows.products import quickest_products
 
 _FEWEST_ROWS = 256
+_FEW_CHAINS = 64
 _LAUNCH_NANOSECONDS = 4000
 
 
@@ -48,8 +49,17 @@ def choose_tile(
     most_rows = min(hardware.scores // (group_size * n_components), hardware.features // height)
     most_rows = max(min(most_rows, hardware.block_rows), _FEWEST_ROWS)
     n_blocks = max(round(n_rows / most_rows), 1)
-    # All tiny tables share one shape, and so one compilation.
     return Tile(group_size, max(8 * ceil_div(n_rows, 8 * n_blocks), 32))
+
+
+def length_class(n_rows: int, n_chains: int) -> int:
+    """Tables are padded to this, so that those of similar length share compiled programs.
+
+    That adds at most 6%; or up to 127 rows, which cost few chains far less than compiling would.
+    """
+    whole = ceil_power_of_two(n_rows)
+    step = max(whole // 32, min(whole, 128) if n_chains <= _FEW_CHAINS else 8)
+    return max(step * ceil_div(n_rows, step), 32)
 
 
 def _copies(structure: Structure, n_components: int, n_columns: int) -> int:

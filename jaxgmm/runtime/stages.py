@@ -58,7 +58,7 @@ class Stage:
             self.devices,
             self.most_runs,
         )
-        layout = placement.devices, placement.axis, placement.block_size
+        layout = placement.devices, placement.axis, placement.block_size, placement.length
         if layout not in self.layouts:
             self.layouts[layout] = placement.load(self.columns, self.rows)
         model, moves = placement.put((self.model, self.moves))
