@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api import calls
-from jaxgmm.data.validation import as_choice, as_count, as_floats
+from jaxgmm.data.validation import as_choice, as_count, as_floats, require_positive
 from jaxgmm.model.structures import STRUCTURES
 from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.fit import Fit
@@ -39,7 +39,7 @@ class _Estimator(DensityMixin, BaseEstimator):
         return self.fit(X, y, sample_weight).predict(X)
 
     def predict(self, X: Any) -> Int[NDArray, " N"]:
-        return self.predict_proba(X).argmax(1)
+        return self._model().predict(self._read(X))
 
     def predict_proba(self, X: Any) -> Float[NDArray, "N K"]:
         return self._model().predict_proba(self._read(X))
@@ -67,7 +67,7 @@ class _Estimator(DensityMixin, BaseEstimator):
         return validate_data(
             self,
             np.ma.filled(X.astype(float), np.nan) if np.ma.isMaskedArray(X) else X,
-            dtype=np.float64,
+            dtype=[np.float64, np.float32],
             ensure_all_finite="allow-nan",
             ensure_min_samples=1 + fitting,
             reset=reset,
@@ -76,27 +76,32 @@ class _Estimator(DensityMixin, BaseEstimator):
     def _seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _set_parameters(self, weights: NDArray, means: NDArray, covariances: NDArray) -> None:
-        self.weights_, self.means_ = np.array(weights), np.array(means)
-        roots = np.linalg.inv(np.linalg.cholesky(covariances).swapaxes(1, 2))
-        matrices = covariances, roots, roots @ roots.swapaxes(1, 2)
-        self.covariances_, self.precisions_cholesky_, self.precisions_ = (
-            np.array(self._compact(m)) for m in matrices
-        )
+    def _set_parameters(self, model: Mixture) -> None:
+        self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
+        if self._is_dense:
+            covariances = model.covariances[0 if self.covariance_type == "tied" else slice(None)]
+            roots = np.linalg.inv(np.linalg.cholesky(covariances).mT)
+            precisions = roots @ roots.mT
+        else:
+            covariances = model.variances[
+                :, 0 if self.covariance_type == "spherical" else slice(None)
+            ]
+            roots, precisions = covariances**-0.5, 1 / covariances
+        self.covariances_ = np.array(covariances)
+        self.precisions_cholesky_, self.precisions_ = roots, precisions
 
-    def _compact(self, dense: Float[NDArray, "K D D"]) -> NDArray:
-        forms = {
-            "full": dense,
-            "tied": dense[0],
-            "diag": dense.diagonal(0, 1, 2),
-            "spherical": dense[:, 0, 0],
-        }
-        return forms[self.covariance_type]
+    @property
+    def _is_dense(self) -> bool:
+        return self.covariance_type in ("full", "tied")
 
-    def _dense(self, compact: NDArray, n_columns: int) -> NDArray:
-        if self.covariance_type in ("full", "tied"):
-            return compact
-        return compact.reshape(len(compact), -1, 1) * np.eye(n_columns)
+    def _spreads(self, compact: Any, n_columns: int) -> dict[str, Any]:
+        """Covariances in scikit-learn's shapes, as `Mixture` takes them."""
+        if self._is_dense:
+            return {"covariances": np.asarray(compact)}
+        return {"variances": np.reshape(compact, (len(compact), -1)) * np.ones(n_columns)}
+
+    def _inverse(self, compact: Any) -> NDArray:
+        return np.linalg.inv(compact) if self._is_dense else 1 / np.asarray(compact)
 
 
 class GaussianMixture(_Estimator):
@@ -145,7 +150,7 @@ class GaussianMixture(_Estimator):
         x = self._read(X, fitting=True, reset=start is None)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             fit = self._fit(x, sample_weight, start)
-        self._set_parameters(fit.weights, fit.means, fit.covariances)
+        self._set_parameters(fit)
         self.converged_, self.n_iter_ = fit.converged, max(fit.n_iter, min(self.max_iter, 1))
         self.lower_bounds_ = (fit.history[-max(self.n_iter_, 1) :] / fit.n_rows).tolist()
         self.regularised_ = fit.regularised
@@ -180,11 +185,11 @@ class GaussianMixture(_Estimator):
         n_columns = np.shape(self.means_)[1]
         # Attributes can be set by hand, and these factors are what scikit-learn predicts from.
         if not hasattr(self, "precisions_cholesky_"):
-            covariances = self._dense(np.asarray(self.covariances_), n_columns)
+            covariances = self.covariances_
         else:
-            roots = np.linalg.inv(self._dense(np.asarray(self.precisions_cholesky_), n_columns))
-            covariances = roots.mT @ roots
-        return Mixture(self.weights_, self.means_, covariances)
+            roots = self._inverse(self.precisions_cholesky_)
+            covariances = roots.mT @ roots if self._is_dense else roots**2
+        return Mixture(self.weights_, self.means_, **self._spreads(covariances, n_columns))
 
     def _fit(self, x: NDArray, sample_weight: Any, start: Mixture | None) -> Fit:
         options = {
@@ -200,13 +205,16 @@ class GaussianMixture(_Estimator):
         }
         given = {"weights": self.weights_init, "means": self.means_init}
         if self.precisions_init is not None:
-            given["covariances"] = np.linalg.inv(
-                self._dense(as_floats(self.precisions_init, "precisions_init"), x.shape[1])
-            )
+            precisions = as_floats(self.precisions_init, "precisions_init")
+            if not self._is_dense:
+                require_positive(precisions, "precisions_init")
+            given |= self._spreads(self._inverse(precisions), x.shape[1])
         given = {name: value for name, value in given.items() if value is not None}
         if start is None and len(given) == 3:
             start = Mixture(**given)
         elif start is None and given:  # a short run around the given parts supplies the others
+            if "variances" in given:
+                given["covariances"] = given.pop("variances")[..., None] * np.eye(x.shape[1])
             start = calls.fit(
                 x, self.n_components, fixed=given, tol=0, max_iter=2, **starts, **options
             )
@@ -256,8 +264,7 @@ class GibbsGaussianMixture(_Estimator):
         x = self._read(X, fitting=True, reset=True)
         self.posterior_ = post = calls.sample(x, sample_weight=sample_weight, **options)
         post.columns = tuple(getattr(self, "feature_names_in_", ())) or None
-        average = post.average()
-        self._set_parameters(average.weights, average.means, average.covariances)
+        self._set_parameters(post.average())
         return self
 
     def _model(self) -> Distribution:

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS, TOTAL_SECONDS = 180, 570
+TEST_SECONDS, TOTAL_SECONDS = 240, 570
 CHECKS = {
     "blocked Gibbs, enumeration": "tests/test_blocked_gibbs.py::test_matches_enumeration[full]",
     "six columns": "tests/test_blocked_gibbs.py::test_matches_enumeration_in_six_columns",

@@ -84,7 +84,7 @@ def run_with_kills(monkeypatch, path, n_saves, *arguments, **options):
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints.CheckpointFile, "save", save_and_die)
-        patch.setattr(driver.Driver, "_pace", lambda self, n_groups: 437)
+        patch.setattr(driver.Driver, "_pace", lambda self, n_groups: driver.Pace(437))
         while n_kills < 200:
             left[0] = n_saves + n_kills // 8
             try:

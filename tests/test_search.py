@@ -140,7 +140,7 @@ def test_ctrl_c_while_leaving_out_is_raised(monkeypatch):
         return advance(self, step, stop, group)
 
     monkeypatch.setattr(driver._Advance, "group", interrupted)
-    monkeypatch.setattr(driver.Driver, "_pace", lambda self, n_groups: 50)
+    monkeypatch.setattr(driver.Driver, "_pace", lambda self, n_groups: driver.Pace(50))
     with pytest.raises(KeyboardInterrupt):
         gm.select(THREE, [2, 3], criterion="loo")
 

@@ -78,7 +78,7 @@ def test_ctrl_c_keeps_the_finished_draws(monkeypatch):
         pytest.warns(gm.ConvergenceWarning, match="Interrupted after"),
     ):
         patch.setattr(driver._Advance, "group", interrupted)
-        patch.setattr(driver.Driver, "_pace", lambda self, n_groups: 17)
+        patch.setattr(driver.Driver, "_pace", lambda self, n_groups: driver.Pace(17))
         part = gm.sample(X, 2, n_draws=150, **RUN)
     assert 0 < part.n_draws <= 50
     assert_same(part.resume(150 - part.n_draws), whole)

@@ -11,14 +11,16 @@ import jax
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.data.blocks import Block, block_rows
+from jaxgmm.data.blocks import Block, Layout, make_blocks
+from jaxgmm.data.table import Table
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
-from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, namespace, repeat
+from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, namespace, pieces, repeat, take
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.scores import make_scorer, score
 from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.progress import counted
 from jaxgmm.runtime.threads import in_threads, worker_count
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
@@ -53,7 +55,7 @@ def find_orders(
     chosen = typical[np.linspace(0, len(typical) - 1, n_reference).round().astype(int)]
     sample, in_use = ensemble.pick(chosen), ensemble.gather(occupied, chosen)
     points = _probe_points(sample, in_use, n_points)
-    block = Block(block_rows(points, ensemble.units, n_points)[0], None)
+    block = take(make_blocks(Table(points), ensemble.units, Layout(n_points)), 0)
     static = ensemble.structure, ensemble.arithmetic
     program = Program(_classify, static, device, kind, threaded=True, brief=ensemble.size < 10**5)
 
@@ -86,7 +88,9 @@ def find_orders(
         init = init._replace(family=init.family.without_backgrounds())
         at_start = jax.device_get(program(repeat(init, group_size), block, blank)[0])[0]
         average = average[_assign(_gains(average[None], at_start), exchangeable)[0]]
-    found = in_threads(orders_of, groups(np.arange(ensemble.size)), worker_count(kind))
+    found, every = [], groups(np.arange(ensemble.size))
+    for part in counted("Aligning", pieces((len(every),), 16 * worker_count(kind))):
+        found += in_threads(orders_of, every[part], worker_count(kind))
     return np.concatenate(found).reshape(occupied.shape)
 
 
@@ -162,13 +166,13 @@ def _gains(
 def _assign(
     gains: Float[NDArray, "S K K"], exchangeable: Int[NDArray, " K"]
 ) -> Int[NDArray, "S K"]:
-    from scipy.optimize import linear_sum_assignment  # a slow import, for runs that are summarised
-
     gains = gains - 1e9 * (exchangeable[:, None] != exchangeable)
     places = gains.argmax(1)
     orders = places.argsort(1).astype(np.int16)
     # Where no two components prefer the same place, those places are the optimum.
     contested = (np.sort(places, 1) != np.arange(places.shape[1])).any(1)
     for draw in np.flatnonzero(contested):
+        from scipy.optimize import linear_sum_assignment  # a slow import, and seldom needed
+
         orders[draw] = linear_sum_assignment(gains[draw], maximize=True)[1]
     return orders

@@ -1,5 +1,6 @@
 """A stack of mixtures: one for a fit, or one for each posterior draw."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from jaxgmm.model.families import type_with_fields
 from jaxgmm.model.parameters import Parameters, standard_parameters, user_scales
 from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.structures import STRUCTURES, Structure
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import pieces, take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.rows.arithmetic import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
 from jaxgmm.runtime.devices import choose_device
@@ -41,13 +42,15 @@ class Ensemble:
     ) -> "Ensemble":
         """One mixture in the user's units, held in the cheapest structure that it has.
 
-        `weights` sum to 1, and `values` are the parameters of its family.
+        `weights` sum to 1, `scales` may be only diagonals, and `values` are the parameters of its
+        family.
         """
         dense = np.count_nonzero(scales) > means.size
         structure, kind = STRUCTURES["full" if dense else "diag"], type_with_fields(values)
         # The mean nearest zero, as subtracting a larger one could erase that component's digits.
         centre = np.take_along_axis(means, abs(means).argmin(0)[None], 0)[0]
-        variances = np.diagonal(scales, axis1=1, axis2=2) + (means - centre) ** 2
+        variances = scales if scales.ndim == 2 else np.diagonal(scales, axis1=1, axis2=2)
+        variances = variances + (means - centre) ** 2
         units = Units(centre, np.sqrt(weights @ variances))
         parameters = standard_parameters(structure, units, weights, means, scales)
         family = kind(**kind.read(values, len(weights), units))
@@ -95,13 +98,15 @@ class Ensemble:
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
-        pieces = np.array_split(np.arange(self.size), self.parameters.whitener.size // 2**20 + 1)
-        needs = {
-            exact_arithmetic(self.structure, self.pick(piece).parameters)
-            for piece in pieces
-            if len(piece)
-        }
+        needs = {exact_arithmetic(self.structure, some.parameters) for _, some in self.in_pieces()}
         return CENTRED if CENTRED in needs else DOUBLE
+
+    def in_pieces(self) -> Iterator[tuple[Int[NDArray, " S"], "Ensemble"]]:
+        """Members by row-major position, so few at a time that their matrices take little room."""
+        each = self.n_components * self.structure.n_features(self.n_columns)
+        for part in pieces((self.size, each), 2**20):
+            members = np.arange(*part.indices(self.size))
+            yield members, self.pick(members)
 
     def gather(self, tree: PyTree, flat_index: Array) -> PyTree:
         """Members of a tree with these leading axes, by row-major position, copying no others."""
@@ -133,6 +138,14 @@ class Ensemble:
         n_bytes = 3 * self.parameters.means.nbytes * self.n_columns
         require_memory(n_bytes, "Dense covariances", "Keep fewer draws.")
         return np.array(user_scales(self.structure, self.units, self.parameters))
+
+    def diagonals(self) -> Float[NDArray, "... K D"]:
+        """Of the scales."""
+        result = np.empty((self.size, self.n_components, self.n_columns))
+        for members, some in self.in_pieces():
+            covariances = self.structure.covariance(some.parameters.whitener)
+            result[members] = self.structure.diagonal(covariances) * self.units.scale**2
+        return result.reshape(self.parameters.means.shape)
 
     def simulate(
         self, n: int, generator: np.random.Generator

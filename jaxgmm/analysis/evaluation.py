@@ -1,8 +1,8 @@
 """Evaluate something for every member of an ensemble and every row, in float64 and bounded memory.
 
-On a CPU, compiled shapes depend on the rows only through whether cells are missing, whether one
-pattern of those comes in long runs, and whether they are very few. So batches of any length reuse
-the same programs. An accelerator takes far more rows at once, so there lengths go by powers of two.
+On a CPU, compiled shapes depend on the rows only through whether they are very few, and through how
+their missing cells lie. So batches of any length reuse the same programs. An accelerator takes far
+more rows at once, so there lengths go by powers of two.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,8 +16,10 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.data.blocks import Block, block_rows, incomplete_blocks, pad_blocks
+from jaxgmm.data.blocks import Block, Layout, make_blocks, pad_blocks
+from jaxgmm.data.patterns import Arrangement, arrange
 from jaxgmm.data.table import Table
+from jaxgmm.data.units import Units
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, take
@@ -25,13 +27,17 @@ from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.products import most_blocks
 from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.sizes import Tile, choose_tile
 from jaxgmm.runtime.threads import in_threads, worker_count
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
 _PIECE_ROWS = 2**13
 _PIECE_VALUES = 2**17
+_MOST_CELLS = 2**21
 _FEW_ROWS = 32
+_OWN_ROWS = 128
+"""In a block whose rows each have a pattern of their own."""
 RUN_ROWS = 512
 """Incomplete rows are taken this many at a time, if runs of one pattern are as long."""
 
@@ -58,13 +64,13 @@ def evaluate(
     table, device = Table(x), ensemble.device_for(len(x))
     kind = hardware.of_device(device)
     n_workers = worker_count(kind)
-    tile, n_blocks = _layout(kind, ensemble, table)
+    tile, n_blocks, arrangement = _layout(kind, ensemble, table)
     static, brief = (query, ensemble.structure, ensemble.arithmetic), _is_few(ensemble, table)
     run = Program(_evaluate, static, device, kind, n_workers > 1, brief)
     members = ensemble.parameters if members is None else members
 
-    def work(task: tuple) -> Answer:
-        (rows, slots, blocks, n_used), first = task
+    def work(job: tuple) -> Answer:
+        (rows, slots, blocks, n_used), first = job
         group = np.arange(first, first + tile.group_size)
         real = group < ensemble.size
         values = run(
@@ -73,64 +79,72 @@ def evaluate(
         values = np.moveaxis(jax.device_get(values)[:n_used], -1, 1)
         return Answer(group[real], rows, values.reshape(-1, *values.shape[2:])[slots])
 
-    tasks = (
+    jobs = (
         (piece, first)
-        for piece in _pieces(table, ensemble, tile.block_size, n_blocks)
+        for piece in _pieces(table, ensemble.units, tile.block_size, n_blocks, arrangement)
         for first in range(0, ensemble.size, tile.group_size)
     )
-    while batch := list(islice(tasks, 8 * n_workers)):
-        yield from in_threads(work, batch, n_workers)
+    with task("Scoring", len(x) * ensemble.size) as count:
+        while batch := list(islice(jobs, 8 * n_workers)):
+            for answer in in_threads(work, batch, n_workers):
+                yield answer
+                count(len(answer.members) * len(answer.values))
 
 
-def _layout(kind: Hardware, ensemble: Ensemble, table: Table) -> tuple[Tile, int]:
+def _layout(
+    kind: Hardware, ensemble: Ensemble, table: Table
+) -> tuple[Tile, int, Arrangement | None]:
     """Also the number of blocks in one call."""
     structure, count, n_columns = ensemble.structure, ensemble.n_components, ensemble.n_columns
     # Each piece costs a call, which for one small mixture would be most of the work.
     width = 1 + n_columns + ensemble.size * count / 4
     n_rows = _FEW_ROWS if _is_few(ensemble, table) else max(int(_PIECE_VALUES / width), _PIECE_ROWS)
-    n_runs = 0
+    n_rows = max(min(n_rows, _MOST_CELLS // n_columns), _FEW_ROWS)
+    size = min(n_rows, RUN_ROWS) if table.has_missing else n_rows
+    if kind.is_accelerator:  # its values are float64, and may all return to the host
+        kind = kind._replace(scores=kind.scores // 16, features=kind.features // 16)
+        size = min(n_rows, RUN_ROWS, max(ceil_power_of_two(len(table.values)), _FEW_ROWS))
+    arrangement, room = None, kind
     if table.has_missing:
-        n_runs = 1 + (table.missing[1:] != table.missing[:-1]).any(1).sum()
-        n_rows = RUN_ROWS if len(table.values) >= n_runs * RUN_ROWS else _FEW_ROWS
-    if not kind.is_accelerator:
-        tile = choose_tile(kind, structure, count, (n_rows, n_columns), ensemble.size)
-        if table.has_missing:
-            return tile, min(64, _PIECE_ROWS // tile.block_size)
-        return tile, ceil_div(n_rows, tile.block_size)
-    # Values are float64, and may all return to the host.
-    kind = kind._replace(scores=kind.scores // 16, features=kind.features // 16)
-    size = min(n_rows, RUN_ROWS, max(ceil_power_of_two(len(table.values)), _FEW_ROWS))
-    group_size = choose_tile(kind, structure, count, (size, n_columns), ensemble.size).group_size
-    n_missing = n_columns * table.has_missing
-    shape, room = (count, n_columns, size), kind.for_one_of(group_size)
-    most = most_blocks(room, structure, shape, n_missing, count + n_columns)
-    needed = ceil_div(len(table.values), size) + n_runs
-    return Tile(group_size, size), min(ceil_power_of_two(needed), most)
+        arrangement = arrange(table.missing, structure.is_dense, [size, _FEW_ROWS], _OWN_ROWS)
+        size = arrangement.numbers.shape[1]
+        if not arrangement.is_shared:  # each member has factors of its own for each row
+            room = kind._replace(scores=kind.scores // (1 + arrangement.room**2 // 3))
+    tile = choose_tile(room, structure, count, (size, n_columns), ensemble.size)
+    if not kind.is_accelerator and arrangement is None:
+        return tile, ceil_div(n_rows, tile.block_size), None
+    most = min(64, ceil_div(n_rows, size))
+    if kind.is_accelerator:
+        some = arrangement and arrangement._replace(numbers=arrangement.numbers[:1])
+        first = table if some else table.take(slice(size))
+        shapes = make_blocks(first, ensemble.units, Layout(size, length=size), some)
+        most = most_blocks(
+            kind.for_one_of(tile.group_size), structure, count, shapes, count + n_columns
+        )
+        needed = len(arrangement.numbers) if arrangement else ceil_div(len(table.values), size)
+        most = min(ceil_power_of_two(needed), most)
+    return Tile(tile.group_size, size), most, arrangement
 
 
 def _is_few(ensemble: Ensemble, table: Table) -> bool:
     return not table.has_missing and len(table.values) <= _FEW_ROWS and ensemble.size > 64
 
 
-def _pieces(table: Table, ensemble: Ensemble, block_size: int, n_blocks: int) -> Iterator[tuple]:
+def _pieces(
+    table: Table, units: Units, size: int, n_blocks: int, arrangement: Arrangement | None
+) -> Iterator[tuple]:
     """Which rows, where they lie in the blocks, `n_blocks` blocks, and how many are in use."""
-    if table.has_missing:
-        blocks, numbers = incomplete_blocks(table, ensemble.units, [block_size])
-        for first in range(0, len(numbers), n_blocks):
-            part = slice(first, first + n_blocks)
-            rows = numbers[part].ravel()
-            piece = pad_blocks(take(blocks, part), n_blocks, first)
-            yield rows[rows >= 0], rows >= 0, piece, len(numbers[part])
-        return
-    for start in range(0, len(table.values), n_blocks * block_size):
-        part = slice(start, start + n_blocks * block_size)
-        rows = block_rows(table.values[part], ensemble.units, block_size)
-        yield (
-            part,
-            slice(len(table.values[part])),
-            pad_blocks(Block(rows, None), n_blocks, start // block_size),
-            len(rows),
-        )
+    count = len(arrangement.numbers) if arrangement else ceil_div(len(table.values), size)
+    for first in range(0, count, n_blocks):
+        if arrangement is None:
+            rows = slice(first * size, (first + n_blocks) * size)
+            blocks = make_blocks(table.take(rows), units, Layout(size))
+            where: tuple = rows, slice(len(table.values[rows]))
+        else:
+            numbers = arrangement.numbers[first : first + n_blocks]
+            blocks = make_blocks(table, units, Layout(size), arrangement._replace(numbers=numbers))
+            where = numbers[numbers >= 0], numbers.ravel() >= 0
+        yield *where, pad_blocks(blocks, n_blocks, first), len(blocks.rows)
 
 
 def _evaluate(

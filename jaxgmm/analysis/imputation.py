@@ -1,6 +1,5 @@
 """Fill missing cells with their conditional means, or with draws."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,17 +9,20 @@ from jaxgmm.analysis.evaluation import Query, evaluate
 from jaxgmm.data.blocks import Block
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import pieces
 from jaxgmm.rows.allocation import allocate
-from jaxgmm.rows.missing import Regressions, fill_rows
 from jaxgmm.rows.scores import Scorer, make_scorer, score
+from jaxgmm.runtime.progress import counted
 from jaxgmm.shapes import Array, Float, NDArray
 
 
 def expected(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N D"]:
-    result, incomplete = x.copy(), np.isnan(x).any(1)
-    filled = ensemble.units.restore(prediction.mean(_EXPECTED, ensemble, x[incomplete], x.shape[1]))
-    result[np.isnan(x)] = filled[np.isnan(x[incomplete])]
+    result = x.astype(np.float64)
+    for part in counted("Imputing", pieces(x.shape, 2**22)):
+        rows, missing = result[part], np.isnan(x[part])
+        incomplete = missing.any(1)
+        filled = prediction.mean(_EXPECTED, ensemble, rows[incomplete], x.shape[1])
+        rows[missing] = ensemble.units.restore(filled)[missing[incomplete]]
     return result
 
 
@@ -30,7 +32,7 @@ def drawn(
     """Each completed table comes from one member, as multiple imputation requires."""
     chosen = ensemble.pick(np.random.default_rng(key).integers(ensemble.size, size=count))
     incomplete = np.flatnonzero(np.isnan(x).any(1))
-    result = np.repeat(x[None], count, axis=0)
+    result = np.repeat(x[None].astype(np.float64), count, axis=0)
     members = chosen.parameters, random.subkeys(key, count)
     for group, part, values in evaluate(_DRAWN, chosen, x[incomplete], members):
         cells = np.ix_(group, incomplete[part])
@@ -41,28 +43,19 @@ def drawn(
 
 def _expected_rows(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "D B"]:
     scored = score(structure, scorer, block)
-    assert scored.regressions is not None
-    pattern, slopes, sds = scored.regressions
-
-    def under_one(slopes: Array, sds: Array, origin: Array | None) -> Array:
-        own = Regressions(pattern, slopes[:, None], sds[:, None])
-        return fill_rows(
-            own,
-            take(origin, None),
-            block.rows,
-            block.rows[:1],
-            lambda _: jnp.zeros_like(block.rows[0]),
-        )
-
-    filled = jax.vmap(under_one, (1, 1, 0))(slopes, sds, scorer.origin)[:, 1:]
-    backgrounds = scorer.family.background_rows(jnp.full_like(filled[0], 0.5))
-    return jnp.sum(scored.scores.probabilities[:, None] * jnp.concatenate([filled, backgrounds]), 0)
+    assert scored.missing is not None
+    own, rest = jnp.split(scored.scores.probabilities, [len(scored.linear)])
+    filled = scored.missing.fill(own, None)[1:]
+    backgrounds = scorer.family.background_rows(jnp.full_like(filled, 0.5))
+    return filled + (rest[:, None] * backgrounds).sum(0)
 
 
 def _drawn_rows(structure: Structure, prepared: tuple, block: Block) -> Float[Array, "D B"]:
     scorer, allocation = prepared
     scored = score(structure, scorer, block)
-    filled = allocation.fill(scored, allocate(allocation, scored)[0])[1:]
+    assert scored.missing is not None
+    allocated, _ = allocate(allocation, scored)
+    filled = scored.missing.fill(allocated.shares, allocation.noise(scored, allocated))[1:]
     # A row uses either the components' draws or these, so they can share their streams.
     streams = random.Stream.CELLS.value + np.arange(len(filled), dtype=np.uint32)[:, None]
     uniforms = random.uniform_at(allocation.key, streams, block.positions[None]).astype(

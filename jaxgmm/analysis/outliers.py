@@ -19,6 +19,7 @@ from jaxgmm.data.patterns import sort_by_pattern
 from jaxgmm.data.units import Units
 from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedom
 from jaxgmm.numerics.arrays import ceil_div
+from jaxgmm.runtime.progress import task
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 _DEPTH = 64.0
@@ -102,14 +103,16 @@ class _Reference:
         order, firsts = sort_by_pattern(np.isnan(x))
         groups, patterns = np.split(order, firsts[1:]), ~np.isnan(x[order[firsts]])
         sizes = patterns.sum(1)
-        for size in np.unique(sizes).tolist():
-            probes, alike = self._probes(size), np.flatnonzero(sizes == size)
-            step = ceil_div(_MOST_CELLS, len(probes.masses) * x.shape[1])
-            for batch in np.split(alike, range(step, len(alike), step)):
-                points = np.concatenate([self._place(probes, patterns[i]) for i in batch])
-                heights = self._log_density(points).reshape(len(batch), -1)
-                for i, own in zip(batch, heights, strict=True):
-                    result[groups[i]] = _look_up(probes, own, levels[groups[i]])
+        with task("Patterns", len(patterns)) as count:
+            for size in np.unique(sizes).tolist():
+                probes, alike = self._probes(size), np.flatnonzero(sizes == size)
+                step = ceil_div(_MOST_CELLS, len(probes.masses) * x.shape[1])
+                for batch in np.split(alike, range(step, len(alike), step)):
+                    points = np.concatenate([self._place(probes, patterns[i]) for i in batch])
+                    heights = self._log_density(points).reshape(len(batch), -1)
+                    for i, own in zip(batch, heights, strict=True):
+                        result[groups[i]] = _look_up(probes, own, levels[groups[i]])
+                    count(len(batch))
         return result
 
     def _log_density(self, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:

@@ -8,13 +8,16 @@ import numpy as np
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import Query, evaluate
 from jaxgmm.data.blocks import Block
+from jaxgmm.data.table import Table
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import pieces
 from jaxgmm.rows.allocation import Drawn
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.predictive_scores import make_predictive_scorer, score_predictive
 from jaxgmm.rows.scores import Scorer, Scores, make_scorer, score
+from jaxgmm.runtime.progress import counted
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
@@ -23,12 +26,22 @@ def log_density(
 ) -> Float[NDArray, " N"]:
     """Log of the density averaged over the members, or over their Student-t predictives."""
     query = _DENSITY if predictive is None else _PREDICTIVE_DENSITY
-    return _log_mean(query, ensemble, x, predictive) - _log_volume(ensemble, x)
+    logs = _log_mean(query, ensemble, x, predictive)
+    return np.subtract(logs, _log_volume(ensemble, x), out=logs)
 
 
 def memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N sources"]:
     """Component probabilities averaged over the members."""
     return mean(_MEMBERSHIP, ensemble, x, ensemble.n_sources)
+
+
+def likeliest(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Int[NDArray, " N"]:
+    """The most probable component, or -1 for a background."""
+    labels = np.empty(len(x), int)
+    for part in counted("Scoring", pieces((len(x), ensemble.n_sources), 2**22)):
+        labels[part] = memberships(ensemble, x[part]).argmax(1)
+    labels[labels >= ensemble.n_components] = -1
+    return labels
 
 
 def member_log_densities(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "S N"]:
@@ -88,12 +101,14 @@ def _log_mean(query: Query, ensemble: Ensemble, x: NDArray, members: PyTree = No
     total = np.empty(len(x))
     for group, part, values in evaluate(query, ensemble, x, members):
         total[part] = np.logaddexp(total[part], values) if group[0] else values
-    return total - math.log(ensemble.size)
+    return np.subtract(total, math.log(ensemble.size), out=total)
 
 
 def _log_volume(ensemble: Ensemble, x: NDArray) -> NDArray:
     logs = np.log(ensemble.units.scale)
-    return np.isfinite(x) @ logs if np.isnan(x.sum()) else logs.sum()
+    if not Table(x).has_missing:
+        return logs.sum()
+    return np.concatenate([np.isfinite(x[part]) @ logs for part in pieces(x.shape)])
 
 
 def _add_densities(scores: Scores, real: Array) -> Float[Array, " B"]:

@@ -28,6 +28,7 @@ from jaxgmm.runs.methods import create_run, prior_function
 from jaxgmm.runs.sampling import DEFAULT_SCHEDULE, Request
 from jaxgmm.runtime.devices import read_devices
 from jaxgmm.runtime.driver import Schedule
+from jaxgmm.runtime.progress import showing
 from jaxgmm.runtime.refinement import BY_DTYPE
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_alone
@@ -125,8 +126,9 @@ def fit(
         raise ValueError("init is the one start, so n_init and seeding must be left unset.")
     key, table = as_key(seed), read_training_table(x, sample_weight, labels, options.n_components)
     run = Run.create(em, options, table, read_dtype(dtype), read_devices(devices))
-    fitting = Fitting(run, key, plan, max_iter, tol, progress)
-    fitted = run_alone(fitting.work(None if init is None else run.read_start(init)))
+    fitting = Fitting(run, key, plan, max_iter, tol)
+    with showing(progress):
+        fitted = run_alone(fitting.work(None if init is None else run.read_start(init)))
     best = Fit.from_optima(run, fitted.optima, keeps_order=init is not None)
     if tol > 0 and not best.converged:
         message = f"EM was still improving after max_iter={max_iter} steps; raise max_iter or tol."
@@ -219,7 +221,7 @@ def sample(
         fixed=fixed,
     )
     start = None if init is None else run.read_start(init)
-    request = Request(key, read_policy(effort), n_chains, schedule, progress, start)
+    request = Request(key, read_policy(effort), n_chains, schedule, start)
     if getattr(prior, "improper_if_rows_repeat", False) and run.rows.has_repeats:
         warnings.warn(
             "Some rows of x repeat, so this prior's posterior is improper: a covariance can shrink "
@@ -228,14 +230,15 @@ def sample(
             stacklevel=2,
         )
     if checkpoint is None:
-        return supervise(run, request, is_automatic, None)
+        return supervise(run, request, is_automatic, None, progress)
     function, prior = prior_function(run), run.options.prior or Prior()
     arguments = {
         "x": (table.values, table.names),
         **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
         **vars(run.options),
         "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
-        "init": init and (init.weights, init.means, init.scales, init.family_values, init.columns),
+        "init": init
+        and (init.weights, init.means, init.compact_scales, init.family_values, init.columns),
         "method": (method, moves),
         "n_chains": n_chains,
         "n_warmup, n_draws or thin": (*schedule, is_automatic),
@@ -243,7 +246,9 @@ def sample(
         "seed": None if seed is None else key,
         "dtype": run.dtype,
     }
-    return supervise(run, request, is_automatic, CheckpointFile(checkpoint, run, arguments))
+    return supervise(
+        run, request, is_automatic, CheckpointFile(checkpoint, run, arguments), progress
+    )
 
 
 def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Policy:

@@ -15,6 +15,7 @@ from jaxgmm.runs.evidence import estimate_evidence
 from jaxgmm.runs.fitting import Fitted, Fitting
 from jaxgmm.runs.sampling import Request, Sampling, sample_alone
 from jaxgmm.runtime.driver import Schedule
+from jaxgmm.runtime.progress import counted
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_alone
 from jaxgmm.search.policy import Policy
@@ -31,10 +32,8 @@ def by_optimum(criterion: str, runs: list[Run], key: random.Key, plan: Policy) -
     for run in possible:
         run.require_enough_weight(criterion.upper())
     tol = _TOL if runs[0].n_rows < 10_000 else _RANKING_GAIN / runs[0].total_weight
-    fittings = [
-        Fitting(run, key, plan, _MAX_ITER, tol, False, needs_bound=True) for run in possible
-    ]
-    results = [run_alone(fitting.work()) for fitting in fittings]
+    fittings = [Fitting(run, key, plan, _MAX_ITER, tol, needs_bound=True) for run in possible]
+    results = [run_alone(fitting.work()) for fitting in counted("Models", fittings)]
     entropies = np.zeros(len(possible))
     if criterion == "icl":
         entropies += list(map(_entropy, possible, results))
@@ -94,7 +93,7 @@ def _entropy(run: Run, result: Fitted) -> float:
 
 def by_leaving_out(runs: list[Run], key: random.Key, plan: Policy) -> tuple[NDArray, NDArray]:
     def pointwise(run: Run) -> NDArray:
-        trace = sample_alone(Sampling(run, Request(key, plan, 8, Schedule(1000, 500, 2), False)))
+        trace = sample_alone(Sampling(run, Request(key, plan, 8, Schedule(1000, 500, 2))))
         if faults := quick_faults(trace.draws, run.n_parameters, trace.agreement):
             warnings.warn(
                 f"The score of K={run.n_alive} ({run.options.covariance_type}) is in doubt, as "
@@ -104,7 +103,7 @@ def by_leaving_out(runs: list[Run], key: random.Key, plan: Policy) -> tuple[NDAr
             )
         return criteria.leave_one_out(Ensemble.of_run(run, trace.draws.parameters), run.rows)
 
-    values = np.array(list(map(pointwise, runs)))
+    values = np.array(list(map(pointwise, counted("Models", runs))))
     weights, total = runs[0].rows.weights, runs[0].total_weight
     values += np.array([run.log_likelihood_offset for run in runs])[:, None] / total
     scores = np.average(values, 1, weights) * total
@@ -114,6 +113,6 @@ def by_leaving_out(runs: list[Run], key: random.Key, plan: Policy) -> tuple[NDAr
 
 
 def by_evidence(runs: list[Run], key: random.Key) -> tuple[np.ndarray, np.ndarray]:
-    scores, errors = np.array([estimate_evidence(run, key) for run in runs]).T
+    scores, errors = np.array([estimate_evidence(run, key) for run in counted("Models", runs)]).T
     paired = np.hypot(errors, errors[scores.argmax()])
     return scores, np.where(np.arange(len(runs)) == scores.argmax(), errors, paired)

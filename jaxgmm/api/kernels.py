@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgmm.data.blocks import Data, make_data
+from jaxgmm.data.blocks import Data, Layout, make_data
 from jaxgmm.data.columns import describe_columns
 from jaxgmm.data.reading import read_training_table
 from jaxgmm.data.table import Table
@@ -94,7 +94,7 @@ class Kernel(Options):
             hardware.traced(), self.structure, self.n_components, table.values.shape, n_chains
         )
         columns = describe_columns(table, self.structure.shares_scale)
-        data = make_data(table, columns, tile.block_size)
+        data = make_data(table, columns, Layout(tile.block_size, self.structure.is_dense))
         return self._with_model(data, _Origin(self, table.names, table.labelled, n_chains))
 
     def init(self, key: Array, data: Any, start: Any = None) -> PyTree:

@@ -20,6 +20,7 @@ from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
 from jaxgmm.runs.methods import create_run
 from jaxgmm.runs.sampling import Request, Sampling, require_room
+from jaxgmm.runtime.progress import showing
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_together
 
@@ -64,11 +65,12 @@ def fit_many(
 
     def prepare(table: Table) -> Fitting:
         run = Run.create(em, options, table, read_dtype(dtype))
-        return Fitting(run, key, plan, max_iter, tol, progress)
+        return Fitting(run, key, plan, max_iter, tol)
 
     fittings = _for_each(prepare, _read_tables(data_sets))
     fittings[0].require_possible(len(fittings))
-    results = run_together([fitting.work() for fitting in fittings])
+    with showing(progress):
+        results = run_together([fitting.work() for fitting in fittings])
     fits = [Fit.from_optima(f.run, r.optima) for f, r in zip(fittings, results, strict=True)]
     if tol > 0:
         _warn_of(
@@ -119,15 +121,15 @@ def sample_many(
     )
     n_chains = as_count(n_chains, "n_chains")
     schedule, is_automatic = read_schedule(n_warmup, n_draws, thin)
-    request = Request(as_key(seed), read_policy(effort), n_chains, schedule, progress)
+    request = Request(as_key(seed), read_policy(effort), n_chains, schedule)
     create = partial(create_run, "blocked", dtype=read_dtype(dtype), **vars(options))
-    runs = _for_each(create, _read_tables(data_sets))
+    runs = _for_each(create, [table.copy() for table in _read_tables(data_sets)])
     require_room(runs[0], schedule, len(runs) * n_chains)
     judges = list(map(Judge, runs))
     works = [
         Sampling(judge.run, request, judge if is_automatic else None).work() for judge in judges
     ]
-    with collapse_explained(runs[0]):
+    with showing(progress), collapse_explained(runs[0]):
         posteriors = list(map(Judge.posterior, judges, run_together(works)))
     doubtful = [not p.diagnose().ok if is_automatic else p.plain_faults() for p in posteriors]
     _warn_of(

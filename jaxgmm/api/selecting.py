@@ -19,6 +19,7 @@ from jaxgmm.model.options import Options, read_counts
 from jaxgmm.model.prior import Prior
 from jaxgmm.results.selection import CRITERIA, Candidate, Selection
 from jaxgmm.runs.evidence import Evidence, estimate_evidence
+from jaxgmm.runtime.progress import showing
 from jaxgmm.runtime.run import Run
 
 
@@ -35,12 +36,13 @@ def select(
     n_init: int | None = None,
     effort: float = 1,
     seed: Any = 0,
+    progress: bool | None = None,
 ) -> Selection:
     """Compare numbers of components, and covariance types if several are given.
 
     Parameters
     ----------
-    x, family, noise, prior, sample_weight, effort, seed
+    x, family, noise, prior, sample_weight, effort, seed, progress
         As for `fit` and `sample`. The prior must treat all components alike.
     n_components : iterable of int
         Such as ``range(1, 9)``.
@@ -82,13 +84,14 @@ def select(
         Run.create(sweep or MomentumEM(), options(covariance_type=name), table) for name in types
     ]
     runs = [run.with_alive(count) for run in widest for count in counts]
-    if sweep is None:
-        return comparisons.by_optimum(criterion, runs, key, plan)
-    scores, errors = (
-        comparisons.by_leaving_out(runs, key, plan)
-        if criterion == "loo"
-        else comparisons.by_evidence(runs, key)
-    )
+    with showing(progress):
+        if sweep is None:
+            return comparisons.by_optimum(criterion, runs, key, plan)
+        scores, errors = (
+            comparisons.by_leaving_out(runs, key, plan)
+            if criterion == "loo"
+            else comparisons.by_evidence(runs, key)
+        )
     candidates = [
         Candidate(t.options.covariance_type, t.n_alive, float(s), float(e))
         for t, s, e in zip(runs, scores, errors, strict=True)
@@ -104,6 +107,7 @@ def select(
         sample_weight=sample_weight,
         effort=effort,
         seed=key,
+        progress=progress,
     )
     return Selection(criterion, candidates, choice, best, list(scores.max() - scores))
 
@@ -117,12 +121,13 @@ def evidence(
     sample_weight: Any = None,
     n_particles: int | None = None,
     seed: Any = 0,
+    progress: bool | None = None,
 ) -> Evidence:
     """Estimate the log marginal likelihood by sequential Monte Carlo.
 
     Parameters
     ----------
-    x, n_components, covariance_type, prior, sample_weight, seed
+    x, n_components, covariance_type, prior, sample_weight, seed, progress
         As for `sample`.
     n_particles : int, optional
         By default 8,192, falling to 256 on large tables; a small table is then run up to five
@@ -138,7 +143,8 @@ def evidence(
     key, table = as_key(seed), read_training_table(x, sample_weight, None, options.n_components)
     run = Run.create(CollapsedSweep(), options, _evidence_rows(table))
     n_particles = None if n_particles is None else as_count(n_particles, "n_particles", 16)
-    return estimate_evidence(run, key, n_particles)
+    with showing(progress):
+        return estimate_evidence(run, key, n_particles)
 
 
 def _evidence_rows(table: Table) -> Table:

@@ -10,6 +10,7 @@ from jaxgmm.results.checkpoints import CheckpointFile
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.sampling import Request, Sampling, sample_alone
 from jaxgmm.runs.trace import Latest, Trace
+from jaxgmm.runtime.progress import showing
 from jaxgmm.runtime.run import Run
 
 LIMIT_ADVICE = (
@@ -34,7 +35,11 @@ class Judge:
 
 
 def supervise(
-    run: Run, request: Request, is_automatic: bool, file: CheckpointFile | None
+    run: Run,
+    request: Request,
+    is_automatic: bool,
+    file: CheckpointFile | None,
+    progress: bool | None,
 ) -> Posterior:
     judge, latest = Judge(run), Latest()
 
@@ -43,10 +48,12 @@ def supervise(
         if file is not None:
             file.report(get)
 
-    sampling = Sampling(run, request, judge if is_automatic else None, report)
     try:
-        with collapse_explained(run):
-            trace = sample_alone(sampling, file.read() if file else None)
+        with showing(progress), collapse_explained(run), run.borrowing_rows():
+            trace = sample_alone(
+                Sampling(run, request, judge if is_automatic else None, report),
+                file.read() if file else None,
+            )
     except KeyboardInterrupt:
         if file is not None and latest.get is not None:
             file.save(latest.get())

@@ -1,5 +1,6 @@
 """Standardised rows, laid out in blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,12 +10,12 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.data.columns import Columns
-from jaxgmm.data.patterns import Pattern, group_by_pattern
+from jaxgmm.data.patterns import Arrangement, Pattern, arrange, halvings, row_by_row
 from jaxgmm.data.table import Extras, Table
 from jaxgmm.data.units import Units
-from jaxgmm.numerics.arrays import ceil_div, namespace, take
-from jaxgmm.numerics.memory import require_memory
-from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
+from jaxgmm.numerics.arrays import ceil_div, namespace, pieces, take
+from jaxgmm.numerics.memory import aligned_empty
+from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
 
 class Block(NamedTuple):
@@ -25,6 +26,22 @@ class Block(NamedTuple):
     extras: Extras = {}  # noqa: RUF012
     """Laid out like the rows, which are on their last axis."""
     pattern: Pattern | None = None
+    length: Int[Array, "..."] | None = None
+    """If given, so many rows are real, and `rows` holds only x, as the user gave it. That loses
+    none of its digits, where standard units would need a wider type."""
+
+    def standard(self, units: Units) -> "Block":
+        """Of one block."""
+        if self.length is None:
+            return self
+        is_real = lax.iota(jnp.int32, self.rows.shape[1])[None] < self.length
+        x = (self.rows.astype(units.centre.dtype) - units.centre[:, None]) / units.scale[:, None]
+        x = jnp.where(is_real & self.observed, x, 0)
+        return self._replace(rows=jnp.concatenate([is_real.astype(x.dtype), x]), length=None)
+
+    @property
+    def n_columns(self) -> int:
+        return self.rows.shape[-2] - (self.length is None)
 
     @property
     def weights(self) -> Float[Array, "... B"] | None:
@@ -35,16 +52,23 @@ class Block(NamedTuple):
         return self.extras.get("labels")
 
     @property
-    def observed(self) -> Bool[Array, " D"]:
+    def observed(self) -> Bool[Array, "D _"]:
         """Of one block."""
-        every = np.ones(len(self.rows) - 1, bool)
+        every = np.ones((self.n_columns, 1), bool)
         return every if self.pattern is None else ~self.pattern.is_missing
+
+    @property
+    def present(self) -> Float[Array, "#E B"]:
+        """Of one block: 1 for the entries of `rows` that hold a value, and otherwise 0."""
+        if self.pattern is None:
+            return self.rows[:1]
+        return jnp.concatenate([self.rows[:1], jnp.where(self.observed, self.rows[:1], 0)])
 
     def trimmed(self) -> "Block":
         """With room for no more missing columns than some block has, for loops of fixed length."""
         if self.pattern is None:
             return self
-        columns = self.pattern.columns[..., : max(self.pattern.count.max(), 1)]
+        columns = self.pattern.columns[:, : max(self.pattern.count.max(), 1)]
         return self._replace(pattern=self.pattern._replace(columns=columns))
 
     @property
@@ -75,8 +99,18 @@ class Data(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         """Rows, with their padding, and columns."""
-        *_, n_blocks, width, block_size = self.blocks.rows.shape
-        return n_blocks * block_size, width - 1
+        *_, n_blocks, _, block_size = self.blocks.rows.shape
+        return n_blocks * block_size, self.blocks.n_columns
+
+    @property
+    def n_rows(self) -> Int[Array, ""]:
+        return jnp.round(self.total_weight * self.rows_per_weight).astype(np.int32)
+
+    @property
+    def standard_blocks(self) -> Block:
+        if self.blocks.length is None:
+            return self.blocks
+        return jax.vmap(Block.standard, (0, None))(self.blocks, self.columns.units)
 
     def without_rows(self) -> "Data":
         return self._replace(blocks=Block(None, None))
@@ -91,53 +125,92 @@ class Data(NamedTuple):
         )
 
 
-def make_data(
-    table: Table, columns: Columns, block_size: int, length: int = 0, spread: bool = False
-) -> Data:
-    """Complete rows are padded to at least `length`."""
+class Layout(NamedTuple):
+    block_size: int
+    is_dense: bool = False
+    """Whether the covariances are, which matters for missing cells."""
+    length: int = 0
+    """To so many rows a table is padded, unless it goes by pattern."""
+    is_part: bool = False
+    """Whether it shares a program with other rows, so that only its length may set a shape."""
+    is_raw: bool = False
+    """See `Block.length`."""
+
+
+def make_data(table: Table, columns: Columns, layout: Layout) -> Data:
     xp, total, units = namespace(table.values, columns), table.total_weight, columns.units
-    observed = np.full(table.values.shape[1], total)
+    observed, arrangement = np.full(table.values.shape[1], total), None
     if table.has_missing:
-        sizes = [ceil_div(block_size, 8 << shift) * 8 for shift in range(14)]
-        if spread:  # every part must choose alike
-            sizes = [128 if block_size > 512 and table.values.shape[1] <= 10 else 16]
-        blocks, _ = incomplete_blocks(table, units, sizes)
-        observed -= table.missing.sum(0) if table.weights is None else table.weights @ table.missing
-    else:
-        rows = block_rows(table.values, units, block_size, length)
-        blocks = _numbered(rows, table.extras, slice(len(table.values)))
+        missing, (size, is_dense, length, *_) = table.missing, layout
+        if layout.is_part:
+            arrangement = row_by_row(missing, is_dense, size, length, len(observed))
+        else:
+            arrangement = arrange(missing, is_dense, halvings(size), size, length)
+        for part in pieces(missing.shape):
+            weights = np.ones(len(missing[part])) if table.weights is None else table.weights[part]
+            observed -= weights @ missing[part]
+    blocks = make_blocks(table, units, layout, arrangement)
     log_volume = (observed * xp.log(units.scale)).sum()
     return Data(blocks, columns, total, len(table.values) / total, observed, log_volume)
 
 
-def _numbered(rows: Array, extras: Extras, real: NDArray | slice) -> Block:
-    """`extras` have an entry for each of the `real` places in the blocks."""
+def make_blocks(
+    table: Table, units: Units, layout: Layout, arrangement: Arrangement | None = None
+) -> Block:
+    """In pieces, so that the temporaries stay in cache and the table is copied only once."""
+    n_rows, n_columns = table.values.shape
+    count, size = ceil_div(max(n_rows, layout.length), layout.block_size), layout.block_size
+    if arrangement is not None:
+        count, size = arrangement.numbers.shape
 
-    def laid_out(values: NDArray) -> NDArray:
-        padded = np.zeros((len(rows) * rows.shape[-1], *values.shape[1:]), values.dtype)
-        padded[real] = values
-        return np.moveaxis(padded.reshape(len(rows), -1, *values.shape[1:]), 1, -1)
+    def some_blocks(part: slice) -> Block:
+        first, stop, _ = part.indices(count)
+        if arrangement is None:
+            rows: slice | NDArray = slice(first * size, stop * size)
+            is_real = np.arange(first * size, stop * size).reshape(-1, size) < n_rows
+        else:
+            is_real = arrangement.numbers[part] >= 0
+            rows = arrangement.numbers[part][is_real]
+        x, extras = jax.tree.map(
+            lambda values: _laid_out(values, is_real), take((table.values, table.extras), rows)
+        )
+        xp, pattern = namespace(x, units), arrangement and arrangement.pattern(np.isnan(x))
+        numbers = np.arange(first, stop, dtype=np.uint32)
+        if layout.is_raw:
+            return Block(x, numbers, extras, pattern, is_real.sum(1, dtype=np.int32))
+        holds = is_real[:, None] if pattern is None else is_real[:, None] & ~pattern.is_missing
+        x = xp.where(holds, (x - units.centre[None, :, None]) / units.scale[None, :, None], 0)
+        return Block(
+            xp.concatenate([is_real[:, None].astype(x.dtype), x], 1), numbers, extras, pattern
+        )
 
-    return Block(rows, np.arange(len(rows), dtype=np.uint32), jax.tree.map(laid_out, extras))
+    if namespace(table.values, units) is not np:
+        return some_blocks(slice(count))
+    return _joined(some_blocks, pieces((count, size * n_columns)), count)
 
 
-def incomplete_blocks(
-    table: Table, units: Units, sizes: list[int]
-) -> tuple[Block, Int[NDArray, "blocks B"]]:
-    """Blocks that each have one pattern of missing values, and their row numbers (-1 pads)."""
-    numbers, pattern = group_by_pattern(table.missing, sizes)
-    require_memory(
-        24 * numbers.size * (1 + table.values.shape[1]),
-        "Rows with so many patterns of missing values",
-        "Use fewer rows or columns.",
-    )
-    real = numbers >= 0
-    rows = np.nan_to_num(
-        block_rows(table.values[numbers.ravel()], units, numbers.shape[1]), copy=False
-    )
-    rows *= real[:, None]
-    blocks = _numbered(rows, take(table.extras, numbers[real]), real.ravel())
-    return blocks._replace(pattern=pattern), numbers
+def _laid_out(values: Array, is_real: Bool[NDArray, "blocks B"]) -> Array:
+    xp, shape = namespace(values), values.shape[1:]
+    if len(values) == is_real.size:
+        padded = values
+    elif is_real.ravel()[: len(values)].all():
+        padded = xp.pad(values, [(0, is_real.size - len(values))] + [(0, 0)] * len(shape))
+    else:
+        padded = np.zeros((is_real.size, *shape), values.dtype)
+        padded[is_real.ravel()] = values
+    return xp.moveaxis(padded.reshape(*is_real.shape, *shape), 1, -1)
+
+
+def _joined(make: Callable[[slice], PyTree], parts: list[slice], count: int) -> PyTree:
+    whole = None
+    for part in parts:
+        piece = make(part)
+        whole = whole or jax.tree.map(
+            lambda a: aligned_empty((count, *a.shape[1:]), a.dtype), piece
+        )
+        for own, values in zip(*map(jax.tree.leaves, (whole, piece)), strict=True):
+            own[part] = values
+    return whole
 
 
 def pad_blocks(blocks: Block, count: int, first_number: int = 0) -> Block:
@@ -152,22 +225,3 @@ def pad_blocks(blocks: Block, count: int, first_number: int = 0) -> Block:
 
     numbers = np.arange(first_number, first_number + count, dtype=np.uint32)
     return jax.tree.map(padded, blocks)._replace(number=numbers)
-
-
-def block_rows(
-    x: Float[Array, "N D"], units: Units, block_size: int, length: int = 0
-) -> Float[Array, "blocks E B"]:
-    xp, n_blocks = namespace(x, units), ceil_div(max(len(x), length), block_size)
-    if xp is np and n_blocks > (piece := ceil_div(2**18, block_size * x.shape[1])):
-        # In pieces, so that the temporaries stay in cache and the table is copied only once.
-        rows = np.zeros((n_blocks, 1 + x.shape[1], block_size))
-        for start in range(0, ceil_div(len(x), block_size), piece):
-            part = block_rows(
-                x[start * block_size : (start + piece) * block_size], units, block_size
-            )
-            rows[start : start + len(part)] = part
-        return rows
-    standard = (x.T - units.centre[:, None]) / units.scale[:, None]
-    rows = xp.concatenate([xp.ones_like(standard[:1]), standard])
-    rows = xp.pad(rows, ((0, 0), (0, n_blocks * block_size - len(x))))
-    return xp.swapaxes(rows.reshape(-1, n_blocks, block_size), 0, 1)

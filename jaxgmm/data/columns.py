@@ -1,6 +1,7 @@
 """Facts about each column: its units, and what the defaults follow."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxgmm.data.resolution import survey
 from jaxgmm.data.table import LARGEST_VALUE, Table
 from jaxgmm.data.units import Units
-from jaxgmm.numerics.arrays import ceil_div, namespace, take
+from jaxgmm.numerics.arrays import ceil_div, is_traced, namespace, pieces, take
 from jaxgmm.shapes import Array, Float, PyTree
 
 STRAY_DEVIATIONS = 50
@@ -85,9 +86,9 @@ def describe_columns(
     Across hosts, `table` is this host's rows, and `overview` a sample that all share.
     """
     some = surveyed_rows(overview or table)
-    xp, found = namespace(table.values), survey(some.values, some.weights)
+    xp, found = namespace(table.values), survey(some.values.astype(float), some.weights)
     reach = xp.where(found.deviation > 0, STRAY_DEVIATIONS * found.deviation, xp.inf)
-    moments = gather(_moments(table, found.median, reach))
+    moments = gather(_in_pieces(table, found.median, reach))
     weight, total, _, _, usual_weight, usual_total, usual_squares = (a.sum(0) for a in moments)
     shift, extent = usual_total / usual_weight, moments.greatest.max(0) - moments.least.min(0)
     if xp is np and len(faint := np.flatnonzero((extent > 0) & (extent < 1 / LARGEST_VALUE))):
@@ -112,13 +113,28 @@ def describe_columns(
     )
 
 
+def _in_pieces(table: Table, median: Float[Array, " D"], reach: Float[Array, " D"]) -> _Moments:
+    if is_traced(table.values):
+        return _moments(table, median, reach)
+
+    def joined(a: _Moments, b: _Moments) -> _Moments:
+        ends = {"least": np.fmin(a.least, b.least), "greatest": np.fmax(a.greatest, b.greatest)}
+        return _Moments._make(map(np.add, a, b))._replace(**ends)
+
+    parts = map(table.take, pieces(table.values.shape))
+    return reduce(joined, (_moments(part, median, reach) for part in parts))
+
+
 def _moments(table: Table, median: Float[Array, " D"], reach: Float[Array, " D"]) -> _Moments:
     x, weights = table.values, table.weights
     xp = namespace(x, weights)
     # NumPy adds contiguous values pairwise: faster and more accurate than down a column.
-    offsets = xp.array(x.T, order="C") if xp is np else x.T
+    offsets = xp.array(x.T, np.float64, order="C") if xp is np else x.T
     offsets -= median[:, None]
-    least, greatest = xp.nanmin(offsets, axis=1), xp.nanmax(offsets, axis=1)
+    if xp is np:  # in silence, where a piece has no value in some column
+        least, greatest = np.fmin.reduce(offsets, 1), np.fmax.reduce(offsets, 1)
+    else:
+        least, greatest = offsets.min(1), offsets.max(1)
     if table.has_missing:
         weights = ~table.missing.T * (1 if weights is None else weights)
         offsets[table.missing.T] = 0

@@ -36,7 +36,7 @@ def read_training_table(x: Any, sample_weight: Any, labels: Any, n_components: i
 
 
 def _per_row(values: Any, name: str, table: Table) -> Float[NDArray, " N"]:
-    array = _to_float(values, name)
+    array = _to_float(values, name).astype(np.float64)
     if array.shape != table.values.shape[:1]:
         raise ValueError(f"{name} has shape {array.shape}, but x has {len(table.values)} rows.")
     return array
@@ -166,6 +166,11 @@ def _matching_labels(x: Any, names: tuple[str, ...] | None) -> list | None:
 
 def _read_columns(frame: Any, labels: list) -> Table:
     _require_distinct(labels, "x")
+    if hasattr(frame, "iloc") and set(frame.dtypes) in (
+        {np.dtype(np.float32)},
+        {np.dtype(np.float64)},
+    ):
+        return Table(frame.to_numpy(), _as_names(labels))  # usually with no copy
     values = np.empty((len(frame), len(labels)))
     for index, label in enumerate(labels):
         values[:, index] = _to_float(frame[label], f"Column {label!r}")
@@ -190,8 +195,10 @@ def _to_float(values: Any, name: str) -> NDArray:
     if kind == "O":  # pandas' own missing value has no float form
         cells = [np.nan if type(cell).__name__ == "NAType" else cell for cell in array.flat]
         array = np.fromiter(cells, object, array.size).reshape(array.shape)
+    # Float32 wherever that holds every value exactly, which spares a large table a wider copy.
+    dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
     try:
-        array = array.astype(np.float64, copy=False)
+        array = array.astype(dtype, copy=False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} holds values that are not numbers: {error}") from None
     return np.where(values.mask, np.nan, array) if np.ma.isMaskedArray(values) else array
@@ -218,11 +225,11 @@ def _describe_text(cells: NDArray) -> str | None:
 def _require_finite(table: Table) -> None:
     values = table.values
     if not values.size or not (
-        np.fmax.reduce(values, None) > LARGEST_VALUE
-        or np.fmin.reduce(values, None) < -LARGEST_VALUE
+        float(np.fmax.reduce(values, None)) > LARGEST_VALUE
+        or float(np.fmin.reduce(values, None)) < -LARGEST_VALUE
     ):
         return
-    row, column = np.argwhere(abs(values) > LARGEST_VALUE)[0]
+    row, column = np.argwhere(abs(values) > np.float64(LARGEST_VALUE))[0]
     value, place = values[row, column], f"row {row}, {table.column(column)}"
     if np.isinf(value):
         raise ValueError(f"x holds an infinite value in {place}. Use NaN for a missing value.")

@@ -21,6 +21,7 @@ NEUTRAL_EXTRAS = {"sample_weight": np.float64(1), "labels": np.int32(-1)}
 @dataclass(frozen=True)
 class Table:
     values: Float[Array, "N D"]
+    """Float32 or float64. Arithmetic on them must be in float64."""
     names: tuple[str, ...] | None = None
     extras: Extras = field(default_factory=dict)
     missing_elsewhere: bool = False
@@ -57,7 +58,7 @@ class Table:
     @cached_property
     def has_missing(self) -> bool:
         return self.missing_elsewhere or (
-            not is_traced(self.values) and bool(np.isnan(self.values.sum()))
+            not is_traced(self.values) and bool(np.isnan(self.values.min(initial=0)))
         )
 
     @property
@@ -76,7 +77,8 @@ class Table:
         return replace(self, values=self.values[:, columns], names=names)
 
     def copy(self) -> "Table":
-        return self.take(np.arange(len(self.values)))
+        """Of the values, which may be the caller's own array."""
+        return replace(self, values=self.values.copy())
 
     def informative(self) -> "Table":
         """Without rows that are empty or weigh nothing, which must change no result."""

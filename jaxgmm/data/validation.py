@@ -103,6 +103,16 @@ def as_covariances(value: Any, name: str, n_components: int, n_columns: int) -> 
     return np.array(np.broadcast_to(covariances, shape))
 
 
+def as_variances(value: Any, name: str, n_components: int, n_columns: int) -> Float[NDArray, "K D"]:
+    variances = as_means(value, name, n_components)
+    if variances.shape[1] != n_columns:
+        raise ValueError(
+            f"{name} must have shape {n_components, n_columns}, not {variances.shape}."
+        )
+    require_positive(variances, name)
+    return variances
+
+
 def nearly_equal(a: Float[NDArray, "... D D"], b: Float[NDArray, "... D D"]) -> bool:
     """Compare as correlations, so that the columns' units do not matter."""
     sd = np.sqrt(abs(np.diagonal(a, axis1=-2, axis2=-1)))

@@ -74,7 +74,7 @@ class CollapsedSweep(Sweep):
         model, prior = target.model, target.model.components.given_prior
         labels = draw_all_labels(target, parameters, random.derive(key, random.Stream.START))
         members = labels[None] == np.arange(model.n_components, dtype=np.int32)[:, None]
-        counts = jnp.where(members, target.data.blocks.rows[:, 0].reshape(1, -1), 0).sum(1)
+        counts = jnp.where(members, target.data.standard_blocks.rows[:, 0].reshape(1, -1), 0).sum(1)
         # The initial scale follows the total variance, and could merge clusters in the first sweep.
         hyper = hyper_modes.climb(
             model.structure, prior, model.first_hyper, parameters, parameters.alive, None
@@ -140,8 +140,8 @@ class CollapsedSweep(Sweep):
         Statistics are rebuilt from the rows before, after, and whenever a removal would cancel.
         """
         structure, components = target.model.structure, target.model.components
-        first_new, stop = (len(state.labels),) * 2 if span is None else span
-        bounds = None if span is None else (first_new, stop)
+        first_new, stop = (None, target.data.n_rows) if span is None else span
+        bounds = first_new, stop
         blocks = WishartBlocks.of(structure, target.model.n_columns)
         scan = batchwise(partial(scan_rows, blocks, arithmetic.odds_dtype))
         constants = self._constants(key, blocks, target, state.hyper)
@@ -192,7 +192,7 @@ class CollapsedSweep(Sweep):
         self, key: random.Key, blocks: WishartBlocks, target: Target, hyper: Hyper
     ) -> Constants:
         data, prior = target.data, target.model.components.given_prior
-        x = jnp.swapaxes(data.blocks.rows, 1, 2).reshape(-1, data.blocks.rows.shape[1])
+        x = jnp.swapaxes(data.standard_blocks.rows, 1, 2).reshape(data.shape[0], -1)
         mean, variance = conjugate.prior_on_means(target.model.components, hyper)
         # Unless it is learned, all chains share one table of normalisers.
         dof = prior.initial.dof if prior.most_spare_dof is None else hyper.dof

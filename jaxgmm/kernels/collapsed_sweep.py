@@ -66,13 +66,13 @@ def scan_rows(
     labels: Int[Array, "N L"],
     clusters: Clusters,
     constants: Constants,
-    new_rows: tuple[Int[Array, " L"], Int[Array, " L"]] | None,
+    new_rows: tuple[Int[Array, " L"] | None, Int[Array, " L"]],
 ) -> tuple[Int[Array, " L"], Int[Array, "N L"], Float[Array, " L"]]:
-    """Redraw labels from `first_row` to the end, or to the end of the range `new_rows`.
+    """Redraw labels from `first_row` to the end of the range `new_rows`, which may have no start.
 
     Returns the row at which to go on, the labels, and the new rows' summed log predictive.
     """
-    end = len(labels) if new_rows is None else new_rows[1][0]
+    end = new_rows[1].max()
     components = np.arange(len(clusters.counts), dtype=np.int32)[:, None]
 
     def visit(carry: tuple) -> tuple:
@@ -104,7 +104,7 @@ def scan_rows(
         if known is not None:
             new = jnp.where(known >= 0, known, new)
 
-        if new_rows is not None:
+        if new_rows[0] is not None:
             total += jnp.where(i >= new_rows[0], scores.log_density.astype(total.dtype), 0)
 
         joining = jnp.where(new[None] == components, row[:1], 0)

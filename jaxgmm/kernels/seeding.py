@@ -73,10 +73,10 @@ def seed_parameters(
 def _some_rows(
     key: random.Key, data: Data
 ) -> tuple[Float[Array, "D M"], Float[Array, " M"], Int[Array, " M"] | None]:
-    blocks = data.blocks
+    blocks = data.standard_blocks
     weights = blocks.rows[:, 0] if blocks.weights is None else blocks.weights
     if blocks.pattern is not None:  # a missing cell reads as the column's mean: a poor seed
-        weights = weights / (1 + 10 * blocks.pattern.count[:, None].astype(weights.dtype))
+        weights = weights / (1 + 10 * blocks.pattern.is_missing.sum(1, dtype=weights.dtype))
     x = jnp.swapaxes(blocks.rows[:, 1:], 0, 1)
     parts = jax.tree.map(lambda a: a.reshape(*a.shape[:-2], -1), (x, weights, blocks.labels))
     if weights.size <= 2 * _MOST_ROWS:

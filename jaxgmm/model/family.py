@@ -16,6 +16,8 @@ import numpy as np
 from jaxgmm.data.columns import Columns
 from jaxgmm.data.units import Units
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.linalg import matmul
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 
@@ -24,20 +26,41 @@ class Gaussians(NamedTuple):
 
     logs: Float[Array, "K B"]
     """Weighted log densities of the observed cells."""
-    peaks: Float[Array, " K"]
+    peaks: Float[Array, "K _"]
     """The same at each mean."""
-    observed: Bool[Array, " D"]
+    observed: Bool[Array, "D _"]
     widest: Array = 0.0
     """In the search, the widest interval that a much-repeated value of each column stands for."""
 
     @property
     def distances(self) -> Float[Array, "K B"]:
         """Squared Mahalanobis distances."""
-        return jnp.maximum(2 * (self.peaks.astype(self.logs.dtype)[:, None] - self.logs), 0)
+        return jnp.maximum(2 * (self.peaks.astype(self.logs.dtype) - self.logs), 0)
 
     @property
-    def n_observed(self) -> Float[Array, ""]:
-        return self.observed.sum(dtype=self.peaks.dtype)
+    def n_observed(self) -> Int[Array, " _"]:
+        return self.observed.sum(0, dtype=np.int32)
+
+    @property
+    def sizes(self) -> Float[Array, "1 sizes"]:
+        """The values that `n_observed` can take, so that costly functions of it are taken once."""
+        sizes = self.n_observed if self._has_one_size else np.arange(len(self.observed) + 1)
+        return sizes[None].astype(self.peaks.dtype)
+
+    def for_rows(self, by_size: Float[Array, "K sizes"]) -> Float[Array, "K _"]:
+        if self._has_one_size:
+            return by_size
+        return stored(by_size).at[:, self.n_observed].get(mode="promise_in_bounds")
+
+    def total_by_size(self, values: Float[Array, "K B"]) -> Float[Array, "K sizes"]:
+        if self._has_one_size:
+            return values.sum(1, keepdims=True).astype(self.peaks.dtype)
+        has_size = self.n_observed[:, None] == self.sizes.astype(np.int32)
+        return matmul(values, has_size.astype(values.dtype)).astype(self.peaks.dtype)
+
+    @property
+    def _has_one_size(self) -> bool:
+        return self.observed.shape[1] == 1
 
 
 class Visit(NamedTuple):
@@ -52,7 +75,7 @@ class Visit(NamedTuple):
 
 
 Gammas = Callable[[Array, Array], Array]
-"""From shapes `[K]` and rates `[K, B]`: the means in EM, and draws in Gibbs sampling."""
+"""From shapes `[K, #B]` and rates `[K, B]`: the means in EM, and draws in Gibbs sampling."""
 
 
 class OwnRows(Protocol):
@@ -62,12 +85,12 @@ class OwnRows(Protocol):
     def gaussians(self) -> Gaussians: ...
 
     @property
-    def counts(self) -> Float[Array, " K"]: ...
+    def counts(self) -> Float[Array, "K sizes"]: ...
 
     def total(
-        self, function: Callable[[Array, Array], Array], values: Float[Array, "K M"]
+        self, function: Callable[[Array, Array, Array], Array], values: Float[Array, "K M"]
     ) -> Float[Array, "K M"]:
-        """``function(value, squared distance)``, summed over each component's rows."""
+        """``function(value, squared distance, observed cells)``, summed by component."""
 
 
 class Census(NamedTuple):

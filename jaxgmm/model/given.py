@@ -48,21 +48,29 @@ def read_start(
 
     Parameters of the model's family that it lacks take their usual first values.
     """
-    if not all(hasattr(start, name) for name in PARTS):
+    if not hasattr(type(start), "compact_scales"):
         raise TypeError(f"init must be a Mixture, not {type(start).__name__}.")
     if names and (own := start.columns) and own != names:
         if set(own) != set(names):
             raise ValueError(f"init has the columns {list(own)}, but x has {list(names)}.")
         start = start.marginal(list(names))
     kept = np.ones(model.n_columns, bool) if is_kept is None else is_kept
-    parts = {name: getattr(start, name) for name in PARTS}
-    parts["weights"] = parts["weights"] / parts["weights"].sum()
-    parts = read_parts(
-        parts, "init", model.structure, Size(model.n_components, len(kept)), "covariances"
-    )
-    weights, means, scales = map(parts.__getitem__, PARTS)
+    parts = {"weights": start.weights / start.weights.sum(), "means": start.means}
+    size, scales = Size(model.n_components, len(kept)), start.compact_scales
+    if model.structure.is_dense or scales.ndim > 2:
+        parts["scales"] = start.scales
+    parts = read_parts(parts, "init", model.structure, size, "covariances")
+    if "scales" in parts:
+        scales = parts["scales"][:, kept][:, :, kept]
+    else:
+        _require_form(
+            np.allclose(scales / model.structure.average_columns(scales), 1),
+            "init covariances",
+            model.structure,
+        )
+        scales = scales[:, kept]
     parameters = standard_parameters(
-        model.structure, units, weights, means[:, kept], scales[:, kept][:, :, kept]
+        model.structure, units, parts["weights"], parts["means"][:, kept], scales
     )
     family = model.components.family
     values = {name: start.family_values.get(name) for name in family.estimated_fields}
@@ -73,5 +81,9 @@ def read_start(
 def _require_structure(covariances: NDArray, name: str, structure: Structure) -> None:
     kept = structure.from_dense(covariances[: structure.n_groups(len(covariances))])
     rebuilt = structure.dense_covariance(structure.whitener(kept), covariances.shape[-1])
-    if not validation.nearly_equal(covariances, rebuilt):
+    _require_form(validation.nearly_equal(covariances, rebuilt), name, structure)
+
+
+def _require_form(has_form: bool, name: str, structure: Structure) -> None:
+    if not has_form:
         raise ValueError(f"{name} do not have the form of covariance_type={structure.name!r}.")

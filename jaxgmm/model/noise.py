@@ -81,7 +81,7 @@ class Noisy(Family):
     def log_joint(self, gaussians: Gaussians) -> Float[Array, "sources B"]:
         logs = super().log_joint(gaussians)
         rest, own = (value.astype(logs.dtype) for value in self._log_levels(gaussians))
-        return jnp.concatenate([logs + rest, jnp.full_like(logs[:1], own)])
+        return jnp.concatenate([logs + rest, jnp.broadcast_to(own, logs[:1].shape)])
 
     def visit(
         self, gaussians: Gaussians, shares: Float[Array, "sources B"], gammas: Gammas
@@ -89,7 +89,8 @@ class Noisy(Family):
         multipliers, sums, surplus = super().visit(gaussians, shares[:-1], gammas)
         counts = shares.sum(1).astype(gaussians.peaks.dtype)
         rest, own = self._log_levels(gaussians)
-        surplus += counts[:-1].sum() * rest + counts[-1] * own
+        own = own * (counts[-1] if len(own) == 1 else shares[-1].astype(own.dtype))
+        surplus += counts[:-1].sum() * rest + own.sum()
         return Visit(multipliers, sums | {"noise_count": counts[-1]}, surplus)
 
     def maximise(
@@ -159,9 +160,9 @@ class Noisy(Family):
         return (least + (greatest - least) * uniforms)[None]
 
     def _log_levels(self, gaussians: Gaussians) -> tuple[Array, Array]:
-        """The components' total weight, and the background's weighted density."""
+        """The components' total weight, and the background's weighted density at each row."""
         sides = self.noise_bounds[1] - self.noise_bounds[0] + gaussians.widest
-        log_volume = jnp.where(gaussians.observed, log(sides), 0).sum()
+        log_volume = jnp.where(gaussians.observed, log(sides)[:, None], 0).sum(0)
         return jnp.log1p(-self.noise_weight), log(self.noise_weight) - log_volume
 
 

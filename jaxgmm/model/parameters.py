@@ -40,8 +40,14 @@ class Parameters(NamedTuple):
         )
 
 
-def standard_scales(structure: Structure, units: Units, dense: Float[Array, "... D D"]) -> Array:
-    return structure.from_dense(dense / lift(units.scale[:, None] * units.scale[None], dense))
+def standard_scales(
+    structure: Structure, units: Units, scales: Array, are_diagonals: bool
+) -> Array:
+    """From matrices `[..., D, D]`, or from their diagonals."""
+    if are_diagonals:
+        diagonals = scales / lift(units.scale**2, scales)
+        return structure.from_diagonal(structure.average_columns(diagonals))
+    return structure.from_dense(scales / lift(units.scale[:, None] * units.scale[None], scales))
 
 
 def user_scales(
@@ -58,9 +64,10 @@ def standard_parameters(
     units: Units,
     weights: Float[Array, " K"] | None = None,
     means: Float[Array, "K D"] | None = None,
-    covariances: Float[Array, "K D D"] | None = None,
+    covariances: Float[Array, "K ..."] | None = None,
 ) -> Parameters:
-    """Convert whichever parts are given. Covariances must already have the structure."""
+    """Convert whichever parts are given. Covariances, or their diagonals, must already have
+    the structure."""
     log_weights = whitener = None
     if weights is not None:
         xp = namespace(weights)
@@ -71,11 +78,12 @@ def standard_parameters(
         means = units.standardise(means)
     if covariances is not None:
         n_groups = structure.n_groups(len(covariances))
-        whitener = structure.whitener(standard_scales(structure, units, covariances[:n_groups]))
+        scales = standard_scales(structure, units, covariances[:n_groups], covariances.ndim == 2)
+        whitener = structure.whitener(scales)
     return Parameters(log_weights, means, whitener)
 
 
-def covariances_of(scales: Float[Array, "... K D D"], dof: Array) -> Float[Array, "... K D D"]:
+def covariances_of(scales: Float[Array, "... K _ D"], dof: Array) -> Float[Array, "... K _ D"]:
     """Of Student-t's. At 2 degrees of freedom or fewer every entry but a 0 is infinite."""
     xp = namespace(scales, dof)
     dof = xp.broadcast_to(dof, scales.shape[:-2])[..., None, None]

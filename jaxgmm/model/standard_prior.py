@@ -103,14 +103,14 @@ def complete_prior(
     check_shapes(prior, structure, n_components, len(units.scale))
     if isinstance(prior, RichardsonGreen):
         standard = _richardson_green(structure, n_components, columns, "scales" not in fixed)
-        spread = _dense(_ranges(columns) ** 2 * units.scale**2, units)
+        spread = _ranges(columns) ** 2 * units.scale**2
     else:
         standard = _conjugate(prior, structure, n_components, n_expected, columns, fixed)
-        spread = _dense(prior.mean_covariance, units) if prior.has_independent_means else None
+        spread = prior.mean_covariance if prior.has_independent_means else None
     if spread is None or "means" in fixed:
         return standard
     form, initial = structure.of_columns(), standard.initial
-    spread = standard_scales(form, units, spread[None])
+    spread = _standard(form, units, spread)[None]
     ratios = structure.diagonal(initial.scale) / initial.dof / form.diagonal(spread[0])
     return standard._replace(
         initial=initial._replace(mean_precision=ratios.min()),
@@ -142,10 +142,11 @@ def _ranges(columns: Columns) -> Float[Array, " D"]:
     return namespace(columns).where(columns.extent > 0, columns.extent, 1)
 
 
-def _dense(given: Array, units: Units) -> Float[Array, "D D"]:
+def _standard(structure: Structure, units: Units, given: Array) -> Array:
     """From a number, a diagonal or a matrix."""
-    identity = np.eye(len(units.scale))
-    return given if np.ndim(given) == 2 else identity * namespace(given).reshape(given, (1, -1))
+    is_diagonal = np.ndim(given) < 2
+    given = namespace(given).broadcast_to(given, units.scale.shape) if is_diagonal else given
+    return standard_scales(structure, units, given, is_diagonal)
 
 
 def _conjugate(
@@ -177,7 +178,7 @@ def _conjugate(
             factors = np.ones(n_components)
     else:
         given = units.scale**2 if prior.scale is None else prior.scale  # unread if they are fixed
-        scale = standard_scales(structure, units, _dense(given, units))
+        scale = _standard(structure, units, given)
     learned = prior.mean_precision is None and "means" not in fixed
     mean_precision: Array = np.float64(prior.mean_precision or _TYPICAL_MEAN_PRECISION)
     if learned and learns_scale:  # so that one far component does not loosen the rest

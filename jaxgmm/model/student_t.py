@@ -63,20 +63,20 @@ class StudentT(Family):
         return n_components * ("degrees_of_freedom" not in fixed)
 
     def log_joint(self, gaussians: Gaussians) -> Float[Array, "K B"]:
-        dof, size = self.degrees_of_freedom, gaussians.n_observed
-        peaks, inverse, power = _for_rows(
-            gaussians, gaussians.peaks + _log_peak_ratio(dof, size), 1 / dof, (dof + size) / 2
-        )
+        dof, size = self.degrees_of_freedom[:, None], gaussians.sizes
+        peaks = gaussians.peaks + gaussians.for_rows(_log_peak_ratio(dof, size))
+        peaks, inverse, power = _narrowed(gaussians, peaks, 1 / dof, _power(dof, gaussians))
         logs = peaks - power * plain_log(1 + gaussians.distances * inverse)
         # The choice also keeps XLA from handing all this to a library that is slow at it.
         return jnp.where(gaussians.logs > -jnp.inf, logs, -jnp.inf)
 
     def visit(self, gaussians: Gaussians, shares: Float[Array, "K B"], gammas: Gammas) -> Visit:
-        dof, size, distances = self.degrees_of_freedom, gaussians.n_observed, gaussians.distances
-        narrow, inverse = _for_rows(gaussians, dof, 1 / dof)
+        dof, size = self.degrees_of_freedom[:, None], gaussians.sizes
+        narrow, inverse, shapes = _narrowed(gaussians, dof, 1 / dof, _power(dof, gaussians))
+        distances = gaussians.distances
         parts = distances / (narrow + distances)
         counts, logs, first, second = (
-            (shares * values).sum(1).astype(dof.dtype)
+            gaussians.total_by_size(shares * values)
             for values in (1, plain_log(1 + distances * inverse), parts, parts**2)
         )
         slope, bend = jax.jvp(lambda dof: _peak_slope(dof, size), (dof,), (jnp.ones_like(dof),))
@@ -86,7 +86,7 @@ class StudentT(Family):
             "cells": counts * size,
         }
         surplus = counts * _log_peak_ratio(dof, size) + (dof + size) / 2 * (first - logs)
-        shapes = ((dof + size) / 2).astype(distances.dtype)
+        sums = {name: values.sum(1) for name, values in sums.items()}
         return Visit(gammas(shapes, (narrow + distances) / 2), sums, surplus.sum())
 
     def error_growth(self, n_columns: int) -> Array:
@@ -138,11 +138,14 @@ class StudentT(Family):
         points = stored(jnp.where(is_inside, points, old))
 
         def log_likelihoods(rows: OwnRows) -> Float[Array, "K M"]:
-            size = rows.gaussians.n_observed
+            ratios = _log_peak_ratio(points[..., None], rows.gaussians.sizes[None])
             logs = rows.total(
-                lambda inverse, distance: plain_log(1 + distance * inverse), 1 / points
+                lambda inverse, distance, size: (
+                    (1 + size * inverse) * plain_log(1 + distance * inverse)
+                ),
+                1 / points,
             )
-            return rows.counts[:, None] * _log_peak_ratio(points, size) - (points + size) / 2 * logs
+            return (rows.counts[:, None] * ratios).sum(2) - points / 2 * logs
 
         logs = census.total(log_likelihoods) + _log_prior(points) + log(scale.rate(points))
         odds = jax.nn.softmax(jnp.where(is_inside | (steps == 0), logs, -jnp.inf)).cumsum(1)
@@ -193,8 +196,12 @@ class _EvenScale(NamedTuple):
         return dof * (1 + dof / self.knee)
 
 
-def _for_rows(gaussians: Gaussians, *values: Array) -> list[Float[Array, "K 1"]]:
-    return [value.astype(gaussians.logs.dtype)[:, None] for value in values]
+def _narrowed(gaussians: Gaussians, *values: Array) -> list[Array]:
+    return [value.astype(gaussians.logs.dtype) for value in values]
+
+
+def _power(dof: Float[Array, "K 1"], gaussians: Gaussians) -> Float[Array, "K _"]:
+    return (dof + gaussians.n_observed[None].astype(dof.dtype)) / 2
 
 
 def _log_prior(dof: Array) -> Array:

@@ -1,5 +1,6 @@
 """Helpers for code that runs both on the host and under a JAX trace."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -58,6 +59,12 @@ def stack(trees: Sequence[PyTree]) -> PyTree:
 def concatenate(trees: list[PyTree], axis: int = 0) -> PyTree:
     """Join matching leaves on the host."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *trees)
+
+
+def pieces(shape: tuple[int, ...], n_values: int = 2**18) -> list[slice]:
+    """Of the first axis, each with about so many values, to keep temporaries small."""
+    step = max(n_values // max(math.prod(shape[1:]), 1), 1)
+    return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
 def ceil_div(a: int, b: int) -> int:

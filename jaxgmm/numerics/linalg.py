@@ -31,9 +31,9 @@ def small_matmul(a: Float[Array, "... I J"], b: Float[Array, "... J L"]) -> Floa
     return sum(a[..., :, j, None] * b[..., None, j, :] for j in range(a.shape[-1]))
 
 
-def small_sum(a: Array, axis: int = -1) -> Array:
+def small_sum(a: Array, axis: int = -1, most_unrolled: int = 2 * _LARGEST_UNROLLED) -> Array:
     """A sum along a short axis that fuses with its neighbours, where a reduction would not."""
-    if isinstance(a, np.ndarray) or a.shape[axis] > 2 * _LARGEST_UNROLLED:
+    if isinstance(a, np.ndarray) or a.shape[axis] > most_unrolled:
         return a.sum(axis)
     return sum(lax.index_in_dim(a, i, axis, keepdims=False) for i in range(a.shape[axis]))
 

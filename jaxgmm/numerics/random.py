@@ -58,6 +58,7 @@ class Sibling(enum.IntEnum):
     NOISE = 4
     MARGINAL = 5
     TRIAL = 6
+    CELLS = 7
 
 
 def threefry(key: Sequence[Array] | Array, left: Array, right: Array) -> tuple[Array, Array]:

@@ -96,6 +96,17 @@ class Distribution:
         dof = self.degrees_of_freedom
         return self.scales if np.isinf(dof).all() else read_only(covariances_of(self.scales, dof))
 
+    @cached_property
+    def variances(self) -> Float[NDArray, "... K D"]:
+        """The diagonals of `covariances`, without the memory that those take."""
+        diagonals = self._aligned.diagonals()[..., None, :]
+        return read_only(covariances_of(diagonals, self.degrees_of_freedom)[..., 0, :])
+
+    @property
+    def compact_scales(self) -> NDArray:
+        """`scales`, or only their diagonals if the model has nothing else."""
+        return self.scales if self._ensemble.structure.is_dense else self._aligned.diagonals()
+
     @property
     def family(self) -> str:
         return family_name(self._ensemble.parameters.family)
@@ -162,8 +173,7 @@ class Distribution:
         -------
         array of shape (N,)
         """
-        labels = self.predict_proba(x).argmax(1)
-        return np.where(labels < self.n_components, labels, -1)
+        return prediction.likeliest(self._aligned, self.read_rows(x))
 
     def outlier_score(self, x: Any) -> Float[NDArray, " N"]:
         """Minus log10 of the chance that a new row has a lower density than this one.

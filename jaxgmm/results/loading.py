@@ -14,7 +14,7 @@ from jaxgmm.model.structures import STRUCTURES
 from jaxgmm.results import archive, schema
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.migrations import migrate
-from jaxgmm.results.mixture import Mixture
+from jaxgmm.results.mixture import Mixture, mixture_of
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.methods import restore_sweep
@@ -40,6 +40,8 @@ def load(path: str | PathLike, *, prior: Callable | None = None) -> Any:
     try:
         migrate(header, tree)
         columns = header["columns"] and tuple(header["columns"])
+        if header["kind"] == "mixture" and "parameters" in tree:
+            return mixture_of(_ensemble(header, tree), columns)
         if header["kind"] == "mixture":
             return Mixture(tree.pop("weights"), tree.pop("means"), **tree, columns=columns)
         if header["kind"] == "mixtures":

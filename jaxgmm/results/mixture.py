@@ -24,6 +24,8 @@ class Mixture(Distribution):
         They sum to 1, less any `noise_weight`.
     means : array of shape (K, D), or (K,) for one column
     covariances : array of shape (K, D, D), or (D, D) if shared, or (K,) variances for one column
+    variances : array of shape (K, D), optional
+        For diagonal covariances, in place of `covariances`.
     scales, degrees_of_freedom : optional
         For Student-t components, in place of `covariances`: matrices shaped as those, and one
         number or K.
@@ -36,6 +38,8 @@ class Mixture(Distribution):
     """
 
     kind = "mixture"
+    _given: str | None = None
+    """The form in which the user gave the spreads."""
 
     def __init__(
         self,
@@ -43,17 +47,18 @@ class Mixture(Distribution):
         means: Any,
         covariances: Any = None,
         *,
+        variances: Any = None,
         scales: Any = None,
         degrees_of_freedom: Any = None,
         noise_weight: Any = None,
         noise_bounds: Any = None,
         columns: Sequence[str] | None = None,
     ) -> None:
-        if (covariances is None) == (scales is None) or (
-            scales is None and degrees_of_freedom is not None
-        ):
+        spreads = {"covariances": covariances, "variances": variances, "scales": scales}
+        given = [name for name, value in spreads.items() if value is not None]
+        if len(given) != 1 or (scales is None and degrees_of_freedom is not None):
             raise ValueError(
-                "Give either covariances, or scales; degrees_of_freedom go with scales."
+                "Give either covariances, variances or scales; degrees_of_freedom go with scales."
             )
         if (noise_weight is None) != (noise_bounds is None):
             raise ValueError("Noise needs both noise_weight and noise_bounds.")
@@ -70,8 +75,9 @@ class Mixture(Distribution):
         means = validation.as_means(
             part_in_column_order(means, names, "means"), "means", len(weights)
         )
-        name, scales = ("covariances", covariances) if scales is None else ("scales", scales)
-        scales = validation.as_covariances(part_in_column_order(scales, names, name), name, *shape)
+        (name,) = given
+        read = validation.as_variances if name == "variances" else validation.as_covariances
+        scales = read(part_in_column_order(spreads[name], names, name), name, *shape)
         values = {
             "degrees_of_freedom": degrees_of_freedom,
             "noise_weight": noise_weight,
@@ -80,9 +86,9 @@ class Mixture(Distribution):
         values = {name: value for name, value in values.items() if value is not None}
         super().__init__(Ensemble.from_values(weights / share, means, scales, **values), names)
         # Kept exactly as given, in place of the values that standard units would give back.
-        vars(self).update(
-            weights=read_only(weights), means=read_only(means), scales=read_only(scales)
-        )
+        self._given = "variances" if name == "variances" else "scales"
+        kept = {"weights": weights, "means": means, self._given: scales}
+        vars(self).update({name: read_only(values) for name, values in kept.items()})
 
     def __repr__(self) -> str:
         return f"Mixture: {self._size()}\n{self._table()}"
@@ -91,16 +97,16 @@ class Mixture(Distribution):
         return mixture_of(ensemble, columns)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self._given is None and not self._ensemble.structure.is_dense:
+            return super()._contents()
         name = "covariances" if self.family == "gaussian" else "scales"
-        return {}, {
-            "weights": self.weights,
-            "means": self.means,
-            name: self.scales,
-        } | self.family_values
+        name = "variances" if self._given == "variances" else name
+        arrays = {"weights": self.weights, "means": self.means, name: getattr(self, name)}
+        return {}, arrays | self.family_values
 
     def _table(self) -> str:
         sds, labels = (
-            np.sqrt(np.diagonal(self.scales, axis1=1, axis2=2)),
+            np.sqrt(self._ensemble.diagonals()),
             self.column_labels[:_SHOWN_COLUMNS],
         )
         has_tails = self.family != "gaussian"
@@ -140,20 +146,13 @@ def average_of(
     used = occupied | ~occupied.any(axes)
     means = ensemble.means().mean(axes, where=used[..., None])
     used |= ensemble.structure.is_tied
-    n_pieces = ensemble.parameters.means.size * ensemble.n_columns // 2**22 + 1
-    total = sum(
-        ensemble.pick(part).scales().sum(0, where=ensemble.gather(used, part)[..., None, None])
-        for part in np.array_split(np.arange(ensemble.size), n_pieces)
-    )
-    family = ensemble.parameters.family
-    weights = ensemble.weights().mean(axes)
-    return Mixture(
-        weights * np.mean(family.component_share) / weights.sum(),
-        means,
-        scales=total / used.sum(axes)[:, None, None],
-        **{
-            name: np.mean(values, axes)
-            for name, values in family.user_values(ensemble.units).items()
-        },
-        columns=columns,
+    total: NDArray | int = 0
+    for members, some in ensemble.in_pieces():
+        scales = some.scales() if ensemble.structure.is_dense else some.diagonals()
+        total += np.einsum("sk,sk...->k...", ensemble.gather(used, members), scales)
+    family = ensemble.parameters.family.user_values(ensemble.units)
+    values = {name: np.mean(values, axes) for name, values in family.items()}
+    weights, scales = ensemble.weights().mean(axes), (np.transpose(total) / used.sum(axes)).T
+    return mixture_of(
+        Ensemble.from_values(weights / weights.sum(), means, scales, **values), columns
     )

@@ -12,6 +12,7 @@ from jaxgmm.numerics.arrays import take
 from jaxgmm.results import text
 from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.mixture import Mixture, mixture_of
+from jaxgmm.runtime.progress import counted
 from jaxgmm.shapes import Float, NDArray
 
 
@@ -45,7 +46,7 @@ class Mixtures(Distribution):
         """
         level, rows = as_number(level, "level", 0, 1), self.read_rows(x)
         band = np.empty((2, len(rows)))
-        for part in prediction.row_pieces(self._ensemble, len(rows)):
+        for part in counted("Scoring", prediction.row_pieces(self._ensemble, len(rows))):
             logs = prediction.member_log_densities(self._ensemble, rows[part])
             band[:, part] = np.quantile(
                 np.exp(logs.T, order="C"), [(1 - level) / 2, (1 + level) / 2], axis=1

@@ -40,6 +40,7 @@ from jaxgmm.results.summary import (
 from jaxgmm.runs.methods import prior_function
 from jaxgmm.runs.sampling import resume_sampling
 from jaxgmm.runs.trace import Latest, Trace
+from jaxgmm.runtime.progress import showing
 from jaxgmm.runtime.run import Run
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
@@ -273,7 +274,8 @@ class Posterior(Mixtures):
         """
         n_draws, latest = as_count(n_draws, "n_draws"), Latest()
         try:
-            trace = resume_sampling(self._run, self._trace, n_draws, progress, latest.report)
+            with showing(progress):
+                trace = resume_sampling(self._run, self._trace, n_draws, latest.report)
         except KeyboardInterrupt:
             trace = latest.with_draws() or self._trace
             if trace.n_draws == self.n_draws:

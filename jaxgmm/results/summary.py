@@ -17,6 +17,7 @@ from jaxgmm.model.model import Model
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.results import text
+from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Bool, Int, NDArray
@@ -240,6 +241,8 @@ def measure(
         return quantity.name, convergence, Row.of(quantity, convergence)
 
     pending, measured = iter(quantities), []
-    while batch := list(islice(pending, 2 * cpu_count())):
-        measured += in_threads(measure_one, batch, cpu_count())
+    with task("Quantities") as count:
+        while batch := list(islice(pending, 8 * cpu_count())):
+            measured += in_threads(measure_one, batch, cpu_count())
+            count(len(batch))
     return {name: c for name, c, _ in measured}, {name: row for name, _, row in measured}

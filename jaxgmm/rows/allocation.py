@@ -9,10 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.model.family import Visit
-from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import ceil_power_of_two, stored
-from jaxgmm.rows.missing import expected_sums, fill_rows, filled_sums
+from jaxgmm.numerics.arrays import ceil_power_of_two, lift, stored
+from jaxgmm.rows.missing.conditional import Conditional, Noise, Sums
 from jaxgmm.rows.scores import Scored, Scores
 from jaxgmm.shapes import Array, Float, Int
 
@@ -60,13 +59,14 @@ class Expected:
         return shares if weights is None else shares.astype(dtype) * weights.astype(dtype)[None]
 
     def gammas(self, scored: Scored, shares: Array, shapes: Array, rates: Array) -> Array:
-        return shapes[:, None] / rates
+        return shapes / rates
 
-    def complete(
-        self, structure: Structure, scored: Scored, rows: Allocated, sums: Array, counts: Array
-    ) -> Array:
-        assert scored.regressions is not None
-        return expected_sums(structure, scored.regressions, sums, counts)
+    def complete(self, scored: Scored, missing: Conditional, rows: Allocated) -> Sums:
+        return missing.expected_sums(rows.shares, rows.masses)
+
+    def errors_of_cells(self, counts: Float[Array, "K D"]) -> tuple[Array, Array]:
+        """For `sums_of_cells`."""
+        return jnp.zeros_like(counts), counts
 
 
 class Drawn(NamedTuple):
@@ -118,32 +118,34 @@ class Drawn(NamedTuple):
         shares, positions = shares[: len(shapes)], scored.block.positions[None]
         key = random.sibling_key(self.key, random.Sibling.MULTIPLIERS)
         if scored.block.weights is None:
-            shapes, rates = (own_values(shares, a) for a in (shapes[:, None], rates))
+            shapes, rates = (own_values(shares, a) for a in (shapes, rates))
         else:
-            shapes, rates = shares * shapes[:, None], shares * rates
+            shapes, rates = shares * shapes, shares * rates
             positions = positions * len(shares) + np.arange(len(shares), dtype=np.uint32)[:, None]
         draws = random.gamma_at(key, positions, jnp.where(shapes > 0, shapes, 1e6))
         return stored(jnp.where(shapes > 0, draws / rates, 1))
 
-    def fill(self, scored: Scored, allocated: Allocated) -> Float[Array, "E B"]:
-        assert scored.regressions is not None
-        (shares, multipliers), rows = allocated, scored.block.rows
+    def noise(self, scored: Scored, allocated: Allocated) -> Noise:
+        (shares, multipliers), positions = allocated, scored.block.positions
         spread = 1 if multipliers is None else (shares * lax.rsqrt(multipliers)).sum(0)
 
-        def noise(column: Array) -> Array:
-            normals = random.normal_at(
-                self.key, random.Stream.CELLS.value + column, scored.block.positions
-            )
-            return spread * normals.astype(rows.dtype)
+        def normals(numbers: Array) -> Array:
+            streams = random.Stream.CELLS.value + numbers
+            values = random.normal_at(self.key, streams, lift(positions, numbers))
+            return values.astype(shares.dtype) * lift(jnp.asarray(spread, shares.dtype), values)
 
-        return fill_rows(scored.regressions, scored.scorer.origin, rows, shares * rows[:1], noise)
+        return normals
 
-    def complete(
-        self, structure: Structure, scored: Scored, rows: Allocated, sums: Array, counts: Array
-    ) -> Array:
-        assert scored.regressions is not None
-        filled, origin = self.fill(scored, rows), scored.scorer.origin
-        return filled_sums(structure, scored.regressions, origin, filled, rows.masses, sums)
+    def complete(self, scored: Scored, missing: Conditional, rows: Allocated) -> Sums:
+        return missing.drawn_sums(rows.shares, rows.masses, self.noise(scored, rows))
+
+    def errors_of_cells(self, counts: Float[Array, "K D"]) -> tuple[Array, Array]:
+        """The mean and the scatter of so many normals, which are independent of each other."""
+        key, has_scatter = random.sibling_key(self.key, random.Sibling.CELLS), counts > 1.5
+        shapes = jnp.where(has_scatter, counts - 1, 1).ravel() / 2
+        logs, normals, _ = random.variates(key, shapes, counts.size)
+        squares = jnp.where(has_scatter, 2 * jnp.exp(logs).reshape(counts.shape), 0)
+        return normals.reshape(counts.shape).astype(counts.dtype), squares
 
 
 class Given(NamedTuple):
@@ -158,8 +160,11 @@ class Given(NamedTuple):
     def gammas(self, *_: Any) -> Array:
         raise TypeError("Labels alone do not determine the rows' precisions.")
 
-    def complete(self, *_: Any) -> Array:
+    def complete(self, *_: Any) -> Any:
         raise TypeError("Labels alone do not determine missing cells.")
+
+    def errors_of_cells(self, *_: Any) -> Any:
+        return self.complete()
 
 
 Allocation = Expected | Drawn | Given

@@ -12,13 +12,17 @@ from jaxgmm.model.matrices import DenseMatrices
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import linalg
 from jaxgmm.rows import products
-from jaxgmm.shapes import Array, Float, NDArray
+from jaxgmm.shapes import Array, Float, Int, NDArray
 
 
 class Features(ABC):
     @abstractmethod
     def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
         """For each feature, the two entries of `[1, x]` whose product it is."""
+
+    @abstractmethod
+    def with_entry(self, j: Array, n_columns: int) -> Int[Array, " E"]:
+        """The feature that each entry forms with entry j > 0, or one past the last if none."""
 
     @abstractmethod
     def moments_times(self, sums: Float[Array, "K F"], slopes: Float[Array, "K E"]) -> Array:
@@ -36,6 +40,9 @@ class Features(ABC):
 class _Dense(Features, DenseMatrices):
     def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
         return products.triangle_pairs(n_columns + 1)
+
+    def with_entry(self, j: Array, n_columns: int) -> Array:
+        return jnp.asarray(products.triangle_positions(n_columns + 1))[j]
 
     def moments_times(self, sums: Array, slopes: Array) -> Array:
         return linalg.matvec(products.from_triangle(sums), slopes)
@@ -57,6 +64,10 @@ class _Diagonal(Features):
     def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
         entries = np.arange(n_columns + 1, dtype=np.int32)
         return np.r_[0 * entries, entries[1:]], np.r_[entries, entries[1:]]
+
+    def with_entry(self, j: Array, n_columns: int) -> Array:
+        entries = np.arange(n_columns + 1, dtype=np.int32)
+        return jnp.where(entries == 0, j, jnp.where(entries == j, n_columns + j, 2 * n_columns + 1))
 
     def moments_times(self, sums: Array, slopes: Array) -> Array:
         return sums[:, : slopes.shape[1]] * slopes[:, :1]  # only the intercept can be non-zero

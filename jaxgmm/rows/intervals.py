@@ -89,5 +89,5 @@ class Intervals(NamedTuple):
             is_atom = (x[None] - atoms[..., None]) ** 2 < 3 * variance[None]
             unusual += small_sum(jnp.where(is_atom, atom_variance[..., None], 0), 0)
         if block.pattern is not None:
-            unusual = jnp.where(block.pattern.is_missing[:, None], -variance, unusual)
+            unusual = jnp.where(block.pattern.is_missing, -variance, unusual)
         return jnp.asarray(unusual, self.half_precisions.dtype)

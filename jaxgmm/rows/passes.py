@@ -5,6 +5,7 @@ product accumulates a block for every component of every chain.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -23,10 +24,13 @@ from jaxgmm.numerics.arrays import ceil_div, lift
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.rows.allocation import Allocation, Drawn, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
+from jaxgmm.rows.contraction import accumulate
 from jaxgmm.rows.features import features_of
 from jaxgmm.rows.intervals import Intervals
+from jaxgmm.rows.missing.conditional import Sums
+from jaxgmm.rows.missing.diagonal import sums_of_cells
 from jaxgmm.rows.products import is_fused, most_blocks
-from jaxgmm.rows.scores import Scored, contract, make_scorer, score
+from jaxgmm.rows.scores import Scored, make_scorer, score
 from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
@@ -66,10 +70,15 @@ class _Pass:
         """Blocks are added in the parameters' wider type, so long sums lose nothing."""
         blocks, dtype = self.data.blocks, self.scorer.coefficients.dtype
         visit = jax.jit(visit, inline=True)  # traced once, for its shapes and for the loop
+        standard = partial(Block.standard, units=self.data.columns.units)
         one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
+        one = one if blocks.length is None else jax.eval_shape(standard, one)
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), visit.eval_shape(one))
-        is_batched = hardware.traced().is_accelerator
-        parts, sums_of = self._in_batches(visit, stores_scores) if is_batched else (blocks, visit)
+        parts, sums_of = (
+            self._in_batches(visit, stores_scores)
+            if hardware.traced().is_accelerator
+            else (blocks, lambda block: visit(standard(block)))
+        )
 
         def add(totals: PyTree, part: PyTree) -> tuple[PyTree, None]:
             return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, sums_of(part)), None
@@ -82,18 +91,17 @@ class _Pass:
     ) -> tuple[NDArray, Callable]:
         """As many blocks at once as fit: where each batch begins, and a way to sum it."""
         blocks, scorer = self.data.blocks, self.scorer
-        count, width, length = blocks.rows.shape
-        n_missing = 0 if blocks.pattern is None else blocks.pattern.columns.shape[1]
-        shape = len(scorer.peaks), width - 1, length
+        count = len(blocks.rows)
         n_stored = len(scorer.peaks) if stores_scores else 1
         n_stored += scorer.coefficients.shape[1] * (scorer.origin is not None and not self.fuses)
-        most = most_blocks(hardware.traced(), self.structure, shape, n_missing, n_stored)
+        most = most_blocks(hardware.traced(), self.structure, len(scorer.peaks), blocks, n_stored)
         size = ceil_div(count, ceil_div(count, most))
 
         def batch_sums(first: Int[Array, ""]) -> PyTree:
             start = jnp.minimum(first, count - size)  # so the last batch may repeat some blocks
             is_new = start + np.arange(size, dtype=np.int32) >= first
             batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), blocks)
+            batch = self.data._replace(blocks=batch).standard_blocks
             # Converted once, and not again for each chain and component.
             rows = lax.optimization_barrier(batch.rows.astype(scorer.rounded.dtype))
             return jax.tree.map(
@@ -109,6 +117,7 @@ def pass_over_rows(
 ) -> Totals:
     one_pass = _Pass(target, arithmetic, parameters)
     structure, scorer, intervals = one_pass.structure, one_pass.scorer, one_pass.intervals
+    dtype = scorer.coefficients.dtype
     packs = one_pass.fuses and isinstance(way, Drawn) and target.data.blocks.weights is None
 
     def visit(block: Block) -> tuple:
@@ -118,20 +127,23 @@ def pass_over_rows(
         if packs and isinstance(way, Drawn):
             allocation, densities = way.stored_with(scored, densities)
         rows, (allocated, own) = scored.block.rows, allocate(allocation, scored)
-        sums = contract(structure, scorer.origin, rows, allocated.masses, lambda p: p.accumulate)
-        sums, counts = sums.astype(scorer.coefficients.dtype), None
+        if scored.missing is None:
+            sums = Sums(accumulate(structure, scorer.origin, scored.block, allocated.masses))
+        else:
+            sums = allocation.complete(scored, scored.missing, allocated)
+        sums, counts = jax.tree.map(lambda a: a.astype(dtype), sums), None
         if allocated.multipliers is not None:
-            counts = matmul(allocated.shares, rows[0]).astype(sums.dtype)
-        if block.pattern is not None:
-            held = sums[:, 0] if counts is None else counts
-            sums = allocation.complete(structure, scored, allocated, sums, held)
+            counts = matmul(allocated.shares, rows[0]).astype(dtype)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
         logs = [matmul(each, weights) for each in (densities, scored.scores.log_density)]
-        unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums[:, 0])
+        unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums.features[:, 0])
         return sums, counts, logs, unusual, own.sums, own.surplus
 
     stores_scores = not (packs and parameters.family.is_conjugate)
-    sums, counts, logs, unusual, family_sums, surplus = one_pass.total(visit, stores_scores)
+    totals = one_pass.total(visit, stores_scores)
+    (sums, left_out), counts, logs, unusual, family_sums, surplus = totals
+    if left_out is not None:
+        sums += sums_of_cells(scorer.coefficients, left_out[1], *way.errors_of_cells(left_out[0]))
     shift = -target.data.log_volume
     if target.data.blocks.pattern is None:
         # Rounding a coefficient shifts every row the same way; take that back out.
@@ -146,7 +158,8 @@ def pass_over_rows(
 
 def draw_all_labels(target: Target, parameters: Parameters, key: random.Key) -> Int[Array, " rows"]:
     one_pass = _Pass(target, CENTRED, parameters)
-    labels = lax.map(lambda block: Drawn(key).labels(one_pass.score(block)[0]), target.data.blocks)
+    blocks = target.data.standard_blocks
+    labels = lax.map(lambda block: Drawn(key).labels(one_pass.score(block)[0]), blocks)
     return labels.ravel().round().astype(jnp.int32)
 
 
@@ -175,18 +188,21 @@ class _OwnRows(NamedTuple):
     """Whether a row's repeats can lie in several components."""
 
     @property
-    def counts(self) -> Float[Array, " K"]:
-        return self.shares.sum(1).astype(self.gaussians.peaks.dtype)
+    def counts(self) -> Float[Array, "K sizes"]:
+        return self.gaussians.total_by_size(self.shares)
 
     def total(
-        self, function: Callable[[Array, Array], Array], values: Float[Array, "K M"]
+        self, function: Callable[[Array, Array, Array], Array], values: Float[Array, "K M"]
     ) -> Float[Array, "K M"]:
         shares, distances = self.shares, self.gaussians.distances
         narrow = values.astype(shares.dtype)
+        sizes = self.gaussians.n_observed[None].astype(shares.dtype)
         if self.are_split:
-            totals = (function(narrow[..., None], distances[:, None]) * shares[:, None]).sum(2)
+            totals = (
+                function(narrow[..., None], distances[:, None], sizes[None]) * shares[:, None]
+            ).sum(2)
         else:
-            own = function(matmul(narrow.T, shares), own_values(shares, distances))
+            own = function(matmul(narrow.T, shares), own_values(shares, distances), sizes)
             totals = jnp.stack([matmul(shares, each) for each in own], 1)
         return totals.astype(values.dtype)
 

@@ -12,7 +12,7 @@ from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedo
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import stored
-from jaxgmm.numerics.linalg import small_sum
+from jaxgmm.numerics.linalg import matmul
 from jaxgmm.numerics.special import log_gamma, log_of_split, plain_log, split
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.scores import Scorer, Scores, make_scorer, normalise, score
@@ -63,17 +63,17 @@ def _by_distances(
     predictive, peaks, distances = scorer
     assert distances is not None
     dof, widening = degrees_of_freedom(structure, predictive), 1 + predictive.mean_variance
-    scored, size = score(structure, distances, block), len(block.rows) - 1
-    halves = -scored.gaussians.logs
-    if scored.regressions is not None:
+    dof, widening, peaks = dof[:, None], widening[:, None], peaks[:, None]
+    scored, size = score(structure, distances, block), block.n_columns
+    halves, gaussians = -scored.gaussians.logs, scored.gaussians
+    if scored.missing is not None:
         # Integrating a column out raises the Gaussian's peak by its conditional sd.
-        volumes, observed = scored.regressions.log_volumes, scored.gaussians.n_observed
-        halves += volumes[:, None]
-        peaks += volumes + (size - observed) * jnp.log(widening / 2) / 2
-        ends = log_gamma((dof[None] + jnp.stack([observed, size])[:, None]) / 2)
-        peaks, size = peaks + ends[0] - ends[1], observed
-    logs = plain_log(1 + jnp.maximum(halves, 0) * (2 / widening)[:, None])
-    return peaks[:, None] - (dof + size)[:, None] / 2 * logs
+        volumes, sizes = scored.missing.log_volumes, gaussians.sizes
+        ends = log_gamma((dof + sizes) / 2) - log_gamma((dof + size) / 2)
+        peaks += volumes + gaussians.for_rows(ends + (size - sizes) * jnp.log(widening / 2) / 2)
+        halves += volumes
+    logs = plain_log(1 + jnp.maximum(halves, 0) * (2 / widening))
+    return peaks - (dof + gaussians.n_observed[None].astype(dof.dtype)) / 2 * logs
 
 
 def _by_columns(
@@ -84,18 +84,17 @@ def _by_columns(
     means, whitener = predictive.parameters.means, predictive.parameters.whitener
     x, n_columns = block.rows[1:], means.shape[1]
     whitener = whitener / jnp.sqrt(1 + predictive.mean_variance)[:, None]
+    peaks, observed = peaks[:, None], block.observed.astype(x.dtype)
     if block.pattern is not None:
-        missing = block.pattern.is_missing[None]
         each = jnp.log(whitener) + WishartBlocks(1, 1, 1).log_normaliser(predictive.dof)[:, None]
-        peaks -= small_sum(jnp.where(missing, each, 0))
-        whitener = jnp.where(missing, 0, whitener)
+        peaks -= matmul(each, 1 - observed)
     n_steps = -(-n_columns // _COLUMNS_AT_ONCE)
     size = -(-n_columns // n_steps)
 
     def add_columns(total: Array, columns: tuple[Array, ...]) -> tuple[Array, None]:
         terms = [
-            1 + (values[None] * factor[:, None] - shift[:, None]) ** 2
-            for values, shift, factor in zip(*columns, strict=True)
+            1 + (values[None] * factor[:, None] - shift[:, None] * seen[None]) ** 2
+            for values, seen, shift, factor in zip(*columns, strict=True)
         ]
         fraction, exponent = 1.0, 0
         for first in range(0, size, 4):  # four overflow only past 1e38 sd, and count as that far
@@ -105,7 +104,7 @@ def _by_columns(
 
     steps = tuple(
         jnp.pad(a, ((0, n_steps * size - n_columns), (0, 0))).reshape(n_steps, size, -1)
-        for a in (x, (means * whitener).T, whitener.T)
+        for a in (x, observed, (means * whitener).T, whitener.T)
     )
     logs, _ = lax.scan(add_columns, jnp.zeros((len(means), x.shape[1])), steps, unroll=n_steps == 1)
-    return peaks[:, None] - (predictive.dof + 1)[:, None] / 2 * logs
+    return peaks - (predictive.dof + 1)[:, None] / 2 * logs

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgmm.data.blocks import Block
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
+from jaxgmm.numerics.arrays import lift
 from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.shapes import Array, Float, Int, NDArray
@@ -30,12 +32,15 @@ def triangle_pairs(size: int) -> tuple[Int[NDArray, " F"], Int[NDArray, " F"]]:
     return left.astype(np.int32), right.astype(np.int32)
 
 
-def from_triangle(features: Float[Array, "K F"]) -> Float[Array, "K E E"]:
-    size = int(np.sqrt(2 * features.shape[-1]))
+def triangle_positions(size: int) -> Int[NDArray, "size size"]:
     i, j = triangle_pairs(size)
     positions = np.zeros((size, size), np.int32)
     positions[i, j] = positions[j, i] = np.arange(len(i))
-    return _gather(features, positions, 1)
+    return positions
+
+
+def from_triangle(features: Float[Array, "K F"]) -> Float[Array, "K E E"]:
+    return _gather(features, triangle_positions(int(np.sqrt(2 * features.shape[-1]))), 1)
 
 
 def to_triangle(symmetric: Float[Array, "K E E"]) -> Float[Array, "K F"]:
@@ -55,12 +60,17 @@ def _through(features: Callable[[Rows], Float[Array, "F B"]]) -> Products:
     )
 
 
-def term_by_term(left: NDArray, right: NDArray, origin: Float[Array, "K D"]) -> Products:
+def term_by_term(
+    left: NDArray, right: NDArray, origin: Float[Array, "K D"], present: Float[Array, "#E B"]
+) -> Products:
     """For the products of these entries of `[1, x - origin]`. Unlike matrix products, they fuse
     with the steps around them, and an origin for each component costs them little."""
 
     def entries(rows: Rows, origins: Array) -> list[Array]:
-        return [rows[0], *(x - own * rows[0] for x, own in zip(rows[1:], origins, strict=True))]
+        shifts = (
+            own * lift(present[(1 + j) % len(present)], rows[0]) for j, own in enumerate(origins)
+        )
+        return [rows[0], *(x - shift for x, shift in zip(rows[1:], shifts, strict=True))]
 
     def times(factor: Array, z: list[Array], i: int) -> Array:
         """The entry 1 need not multiply a score, nor another entry: padding makes those 0 too."""
@@ -157,16 +167,15 @@ def quickest_products(structure: Structure, n_components: int, n_columns: int) -
 
 
 def most_blocks(
-    room: Hardware, structure: Structure, shape: tuple[int, int, int], n_missing: int, n_stored: int
+    room: Hardware, structure: Structure, count: int, blocks: Block, n_stored: int
 ) -> int:
-    """That an accelerator can visit at once, if it stores so many values for each row.
-
-    `shape` counts components, columns and rows.
-    """
-    count, n_columns, size = shape
+    """That an accelerator can visit at once, with `count` components and so many values stored
+    for each row."""
+    n_columns, size = blocks.n_columns, blocks.rows.shape[-1]
     n_features = structure.n_features(n_columns)
     n_forms = quickest_products(structure, count, n_columns).n_forms(count)
     each = (n_stored + n_columns * n_forms) * size + count * n_features
-    if n_missing:  # each block has regressions of its own, and fills its rows in
-        each += n_columns * (size + count * n_missing)
+    if blocks.pattern is not None:  # each pattern has algebra of its own, and fills its rows in
+        n_missing, n_patterns = blocks.pattern.columns.shape[-2:]
+        each += n_columns * size + count * n_patterns * n_missing * (n_missing + n_columns)
     return max(min(room.scores // each, room.features // (n_features * size)), 1)

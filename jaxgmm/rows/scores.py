@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxgmm.data.blocks import Block
 from jaxgmm.model.family import Family, Gaussians
@@ -19,9 +18,10 @@ from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.contraction import evaluate
 from jaxgmm.rows.features import features_of
-from jaxgmm.rows.missing import Regressions, marginalise
-from jaxgmm.rows.products import Products, is_fused, quickest_products, term_by_term
+from jaxgmm.rows.missing import Conditional, marginalise
+from jaxgmm.rows.products import is_fused
 from jaxgmm.shapes import Array, Float
 
 
@@ -74,7 +74,7 @@ class Scored(NamedTuple):
     scorer: Scorer
     gaussians: Gaussians
     scores: Scores
-    regressions: Regressions | None
+    missing: Conditional | None
     linear: Float[Array, "K B"]
     """The part of the Gaussians' logs that the coefficients give."""
 
@@ -108,19 +108,17 @@ def score(
     penalty: Float[Array, "K _"] | None = None,
     widest: Array = 0.0,
 ) -> Scored:
-    coefficients, peaks, regressions = scorer.rounded, scorer.peaks, None
-    block = block._replace(rows=block.rows.astype(coefficients.dtype))
-    if block.pattern is not None:
-        n_columns = len(block.rows) - 1
-        marginal, regressions = marginalise(
-            structure, scorer.coefficients, block.pattern, n_columns
-        )
-        coefficients, peaks = marginal.astype(coefficients.dtype), peaks + regressions.log_volumes
-    linear = contract(structure, scorer.origin, block.rows, coefficients, lambda p: p.evaluate)
+    block = block._replace(rows=block.rows.astype(scorer.rounded.dtype))
+    peaks, missing = scorer.peaks[:, None], None
+    if block.pattern is None:
+        linear = evaluate(structure, scorer.origin, block, scorer.rounded)
+    else:
+        linear, missing = marginalise(structure, scorer.coefficients, scorer.origin, block)
+        peaks += missing.log_volumes.astype(peaks.dtype)
     logs = linear if penalty is None else linear - penalty
     gaussians = Gaussians(logs, peaks, block.observed, widest)
     scores = normalise(_log_joint(scorer.family, gaussians, block), odds_dtype)
-    return Scored(block, scorer, gaussians, scores, regressions, linear)
+    return Scored(block, scorer, gaussians, scores, missing, linear)
 
 
 def _log_joint(family: Family, gaussians: Gaussians, block: Block) -> Float[Array, "sources B"]:
@@ -129,25 +127,3 @@ def _log_joint(family: Family, gaussians: Gaussians, block: Block) -> Float[Arra
         labels, sources = block.labels[None], np.arange(len(log_joint), dtype=np.int32)[:, None]
         log_joint = jnp.where((labels < 0) | (labels == sources), log_joint, -jnp.inf)
     return log_joint
-
-
-def contract(
-    structure: Structure,
-    origin: Float[Array, "K D"] | None,
-    rows: Float[Array, "E B"],
-    factors: Float[Array, "K _"],
-    choose: Callable[[Products], Callable[[Array, Array], Array]],
-) -> Float[Array, "K _"]:
-    """Multiply each component's factor with the features that this component sees."""
-    n_columns = len(rows) - 1
-    if origin is not None and is_fused(structure, *origin.shape):
-        return choose(term_by_term(*features_of(structure).pairs(n_columns), origin))(factors, rows)
-    product = choose(quickest_products(structure, len(factors) if origin is None else 1, n_columns))
-    if origin is None:
-        return product(factors, rows)
-
-    def centred(component: tuple[Array, Array]) -> Array:
-        factor, mean = component
-        return product(factor[None], rows - jnp.pad(mean, (1, 0))[:, None] * rows[:1])[0]
-
-    return lax.map(centred, (factors, origin))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.data.patterns import sort_by_pattern
+from jaxgmm.data.patterns import arrange, halvings
 from jaxgmm.kernels.marginal.coordinates import size
 from jaxgmm.model.target import Marginal
 from jaxgmm.runtime.run import Run
@@ -41,9 +41,9 @@ class Costs(NamedTuple):
         model, traits, table = run.model, run.algorithm.traits, run.overview
         structure, count = model.structure, model.n_components
         n_features, n_rows = structure.n_features(model.n_columns), float(run.n_rows)
-        if table.has_missing:  # each pattern has blocks of its own, and algebra for each cell
-            order, firsts = sort_by_pattern(table.missing)
-            n_rows = 3 * n_rows + 100 * (len(firsts) + table.missing[order[firsts]].sum())
+        if table.has_missing:
+            cost = arrange(table.missing, structure.is_dense, halvings(1024), 1024).cost
+            n_rows *= cost / len(table.values)
         if table.weights is not None:
             n_rows *= 30  # a binomial draw for each component
         rows = n_rows * (1.2 + n_features / 30) * model.components.family.row_cost

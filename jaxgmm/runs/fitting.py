@@ -51,7 +51,6 @@ class Fitting:
     plan: Policy
     max_iter: int
     tol: float
-    progress: bool | None
     needs_bound: bool = False
 
     def __post_init__(self) -> None:
@@ -163,9 +162,7 @@ class Fitting:
     ) -> Work[Optimum]:
         max_iter = self.max_iter if self.tol > 0 else None
         settled = yield from search.climb_on(search.exact, Starts.of(state), max_iter)
-        scored = yield from climbs.polish(
-            stage, self._estimates(search, settled), Limits(0, 0), False
-        )
+        scored = yield from climbs.polish(stage, self._estimates(search, settled), Limits(0, 0))
         (optimum,) = self._listed(scored, [votes], [0])
         converged = self.tol > 0 and settled.status[0] == Status.CONVERGED
         return optimum._replace(
@@ -206,7 +203,7 @@ class Fitting:
 
     def _polish(self, stage: Stage, starts: Starts, min_iter: int = 0) -> Work[Polished]:
         limits = Limits(self.max_iter, self.tol, min(min_iter, self.max_iter - 1))
-        polished = yield from climbs.polish(stage, starts, limits, self.progress)
+        polished = yield from climbs.polish(stage, starts, limits)
         polished = agreed(polished, self.run.devices)
         if self.run.dtype == "float32" and polished.states.status[0] == Status.IMPRECISE:
             raise ValueError("A component is too thin for float32. Leave dtype unset.")

@@ -38,7 +38,6 @@ def create_run(
     sweep_type = as_choice(method, "method", METHODS)
     function = prior if callable(prior) and sweep_type is None else None
     options = Options(prior=Prior() if prior is None or function else prior, **model)
-    table = table.copy()  # later changes to the caller's array must not reach a resumed run
     if sweep_type is None:
         from jaxgmm.runs import hmc
 

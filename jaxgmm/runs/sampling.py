@@ -41,7 +41,6 @@ class Request(NamedTuple):
     plan: Policy
     n_chains: int
     schedule: Schedule
-    progress: bool | None
     init: Parameters | None = None
 
 
@@ -91,7 +90,6 @@ class Sampling:
             replace(self.stage, moves=trace.moves),
             trace.checkpoint,
             schedule,
-            self.request.progress,
             report and watch,
             self._work_of(trace, schedule.n_steps) > budget.WORTH_COMPILING / 8,
         )
@@ -227,14 +225,10 @@ def sample_alone(sampling: Sampling, trace: Trace | None = None) -> Trace:
         return run_alone(sampling.work(trace))
 
 
-def resume_sampling(
-    run: Run, trace: Trace, n_draws: int, progress: bool | None, report: Report
-) -> Trace:
+def resume_sampling(run: Run, trace: Trace, n_draws: int, report: Report) -> Trace:
     _require_resumable(run, trace, n_draws)
     keys, schedule = trace.checkpoint.keys, Schedule(0, n_draws, trace.thin)
-    sampling = Sampling(
-        run, Request(keys[0], Policy(), len(keys), schedule, progress), None, report
-    )
+    sampling = Sampling(run, Request(keys[0], Policy(), len(keys), schedule), None, report)
     return run_alone(sampling.fill(trace, trace.n_draws + n_draws))
 
 

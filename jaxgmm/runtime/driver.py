@@ -1,5 +1,6 @@
 """The one driver of many chains or restarts: warm-up, thinning, precision and progress."""
 
+import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxgmm.kernels.algorithm import Algorithm
 from jaxgmm.model.model import Model
@@ -21,9 +21,12 @@ from jaxgmm.numerics.hardware import tracing_for
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.rows.arithmetic import TOLERANCE
 from jaxgmm.rows.rounding_bound import rounding_error
+from jaxgmm.runtime.hosts import spans_hosts
 from jaxgmm.runtime.loop import loop_outputs, run_steps
+from jaxgmm.runtime.pace import Pace
 from jaxgmm.runtime.placement import CHAINS, Placement
 from jaxgmm.runtime.programs import Program, own_settings
+from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.records import Records, record_bytes
 from jaxgmm.runtime.refinement import Arithmetics
 from jaxgmm.runtime.sizes import runs_briefly, step_cost, step_latency
@@ -31,7 +34,6 @@ from jaxgmm.runtime.threads import in_threads
 from jaxgmm.shapes import Array, Int, NDArray, PyTree
 
 MOST_STEPS = 2**31 - 1
-_ROUND_SECONDS = 0.25  # between progress updates, and chances to stop on Ctrl-C
 
 
 class Checkpoint(NamedTuple):
@@ -201,7 +203,6 @@ class Driver:
         self,
         checkpoint: Checkpoint,
         schedule: Schedule,
-        progress: bool | None = False,
         watch: Watch | None = None,
     ) -> Outcome:
         """Advance every chain, until the schedule ends or all have finished."""
@@ -223,34 +224,34 @@ class Driver:
             kept = records.first(max(step - first_kept, 0) // schedule.thin)
             return Outcome(Checkpoint(states, checkpoint.keys, levels, np.int64(step)), kept)
 
-        bar = tqdm(
-            total=end - step,
-            unit="step",
-            leave=False,
-            disable=None if progress is None else not progress,
-            delay=2 if progress is None else 0,
+        # A climb seldom takes all the steps that it may.
+        name, total = (
+            ("Fitting", None) if self.algorithm.traits.method == "em" else ("Sampling", end - step)
         )
-        with bar:
+        with task(name, total) as count:
             while step < end and not all(group.finished for group in groups):
-                stop = min(step + pace, end)
-                if stop > first_kept:  # stop on a kept step, from which a run can resume
-                    stop += (first_kept - stop) % schedule.thin
+                stop, began = min(step + pace.n_steps, end), time.monotonic()
+                beyond_kept = max(stop - first_kept, 0) % schedule.thin
+                if beyond_kept < stop - step:  # stop on a kept step, from which a run can resume
+                    stop, beyond_kept = stop - beyond_kept, 0
                 work = partial(advance.group, step, stop)
-                groups, step = in_threads(work, groups, self.placement.n_workers), stop
-                bar.update(step - int(checkpoint.step) - bar.n)
-                if watch is not None:
+                groups = in_threads(work, groups, self.placement.n_workers)
+                pace = pace.after(stop - step, time.monotonic() - began)
+                count(stop - step)
+                step = stop
+                if watch is not None and not beyond_kept:
                     watch(partial(outcome, groups, step))
         return outcome(groups, step)
 
-    def _pace(self, n_groups: int) -> int:
-        """Steps in a round. Results do not depend on it, so a rough cost will do."""
+    def _pace(self, n_groups: int) -> Pace:
         traits, n_rows = self.algorithm.traits, self.target.data.shape[0]
         placement, latency = self.placement, 2e4
         nanoseconds = step_cost(traits, self.target.model, n_rows) * n_groups * placement.group_size
         nanoseconds /= placement.n_workers * len(placement.devices)
         if placement.devices[0].platform != "cpu":
             nanoseconds, latency = nanoseconds / 500, step_latency(traits, n_rows)
-        return int(_ROUND_SECONDS * 1e9 / (nanoseconds + latency)) + 1
+        # Hosts must make the same calls, so they cannot go by their clocks.
+        return Pace.guessed(nanoseconds + latency, not spans_hosts(placement.devices))
 
 
 class _Group(NamedTuple):

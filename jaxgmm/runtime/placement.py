@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
-from jaxgmm.data.blocks import Data, Spread, make_data, pad_blocks
+from jaxgmm.data.blocks import Data, Layout, Spread, make_data, pad_blocks
 from jaxgmm.data.columns import Columns, on_one_host
 from jaxgmm.data.table import Table
 from jaxgmm.kernels.algorithm import Traits
@@ -28,6 +28,8 @@ from jaxgmm.shapes import PyTree
 CHAINS, ROWS = "chains", "rows"
 _FEWEST_CHAINS_EACH = 4
 _FEWEST_ROWS_EACH = 2**14
+_FEW_CELLS = 2**20
+"""Smaller tables are held in float64 whatever their type, and so share their programs."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,16 @@ class Placement:
             size *= 4
         return replace(self, group_size=size)
 
-    def load(self, columns: Columns, table: Table) -> Data:
+    def load(self, columns: Columns, table: Table, is_dense: bool) -> Data:
         """Lay the rows out, and move them to the devices."""
         if self.axis == ROWS:
-            return self._load_spread(columns, table)
-        data = make_data(table, columns, self.block_size, self.length)
+            return self._load_spread(
+                columns, table, Layout(self.block_size, is_dense, is_part=True)
+            )
+        is_raw = table.values.dtype == np.float32 and table.values.size > _FEW_CELLS
+        data = make_data(
+            table, columns, Layout(self.block_size, is_dense, self.length, is_raw=is_raw)
+        )
         if self.hardware.is_accelerator:
             data = data._replace(blocks=data.blocks.trimmed())
         return self.put(data)
@@ -105,9 +112,9 @@ class Placement:
         room = self.hardware.for_one_of(each)
         return Program(function, static, self.local_devices[0], room, self.n_workers > 1, brief)
 
-    def _load_spread(self, columns: Columns, table: Table) -> Data:
+    def _load_spread(self, columns: Columns, table: Table, layout: Layout) -> Data:
         """Each process gives its own rows; all devices get equally many blocks."""
-        data = make_data(table, columns, self.block_size, spread=True)
+        data = make_data(table, columns, layout)
         n_local = len(self.local_devices)
         own = data.total_weight, len(table.values), data.observed_weight, data.log_volume
         *sums, n_blocks = self.gather((*own, ceil_div(len(data.blocks.rows), n_local)))

@@ -1,5 +1,7 @@
 """One algorithm with one model on one table, ready to run on some devices."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,6 +87,21 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"devices": None}  # they belong to this process
+
+    @contextmanager
+    def borrowing_rows(self) -> Iterator[None]:
+        """Copy the caller's array on the way out, so that later changes to it reach no result.
+
+        By then the blocks are gone, so a large table is never held three times.
+        """
+        try:
+            yield
+        finally:
+            given = self.table.values
+            own = given.copy()
+            for table in (self.table, self.rows, self.overview):
+                if table.values is given:
+                    vars(table)["values"] = own
 
     @property
     def n_alive(self) -> int:

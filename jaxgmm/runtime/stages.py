@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxgmm.data.blocks import Data, make_data, pad_blocks
+from jaxgmm.data.blocks import Data, Layout, make_data, pad_blocks
 from jaxgmm.data.columns import Columns
 from jaxgmm.data.table import Table
 from jaxgmm.kernels.algorithm import Algorithm
@@ -58,9 +58,10 @@ class Stage:
             self.devices,
             self.most_runs,
         )
-        layout = placement.devices, placement.axis, placement.block_size, placement.length
+        is_dense = self.model.structure.is_dense and self.rows.has_missing
+        layout = placement.devices, placement.axis, placement.block_size, placement.length, is_dense
         if layout not in self.layouts:
-            self.layouts[layout] = placement.load(self.columns, self.rows)
+            self.layouts[layout] = placement.load(self.columns, self.rows, is_dense)
         model, moves = placement.put((self.model, self.moves))
         target = Target(model, self.layouts[layout], moves)
         return Driver(self.algorithm, target, placement, self.arithmetics)
@@ -82,7 +83,8 @@ class Stage:
 
     def padded(self, block_size: int) -> Target:
         if block_size not in self.layouts:
-            self.layouts[block_size] = make_data(self.rows, self.columns, block_size, spread=True)
+            layout = Layout(block_size, self.model.structure.is_dense, is_part=True)
+            self.layouts[block_size] = make_data(self.rows, self.columns, layout)
         return Target(self.model, self.layouts[block_size], self.moves)
 
 
@@ -105,11 +107,10 @@ def advance(
     stage: Stage,
     checkpoint: Checkpoint,
     schedule: Schedule,
-    progress: bool | None = False,
     watch: Watch | None = None,
     is_long: bool = False,
 ) -> Work[Outcome]:
-    options = int(checkpoint.step), schedule, progress, watch
+    options = int(checkpoint.step), schedule, watch
     chains, records = yield Batch(stage, _advance, checkpoint.chains, options, is_long)
     return Outcome(Checkpoint.at(checkpoint.step + schedule.n_steps, chains), records)
 

@@ -49,9 +49,9 @@ def climb(stage: Stage, starts: Starts, limits: Limits) -> Work[EMState]:
     return (yield Batch(stage, _climb, _limited(starts, limits)))
 
 
-def polish(stage: Stage, starts: Starts, limits: Limits, progress: bool | None) -> Work[Polished]:
+def polish(stage: Stage, starts: Starts, limits: Limits) -> Work[Polished]:
     """`climb`, with a record of the way."""
-    return (yield Batch(stage, _polish, _limited(starts, limits), (progress,)))
+    return (yield Batch(stage, _polish, _limited(starts, limits)))
 
 
 def scores_of(states: EMState) -> Float[NDArray, " C"]:
@@ -119,8 +119,8 @@ def _climb(driver: Driver, runs: tuple[Starts, Limits]) -> EMState:
     return driver.run(_begin(driver, *runs), schedule).checkpoint.states
 
 
-def _polish(driver: Driver, runs: tuple[Starts, Limits], progress: bool | None) -> Polished:
+def _polish(driver: Driver, runs: tuple[Starts, Limits]) -> Polished:
     first = driver.run(_begin(driver, *runs), Schedule(0, 1))
-    rest = driver.run(first.checkpoint, Schedule(0, int(runs[1].max_iter.max())), progress)
+    rest = driver.run(first.checkpoint, Schedule(0, int(runs[1].max_iter.max())))
     histories = np.hstack([first.records, rest.records])
     return Polished(rest.checkpoint.states, histories, first.checkpoint.states.parameters)

@@ -88,7 +88,7 @@ def _sized(shape: Shape) -> Shape:
     """Far smaller, if there is only a CPU."""
     if jax.default_backend() != "cpu":
         return shape
-    return shape._replace(n_rows=max(shape.n_rows // 200, 100), n_chains=min(shape.n_chains, 16))
+    return shape._replace(n_rows=max(shape.n_rows // 25, 100), n_chains=min(shape.n_chains, 16))
 
 
 def device(settings: Settings) -> None:

@@ -120,6 +120,8 @@ def steady(run: Callable[[int], Any], settings: Settings) -> float:
     while (gap := seconds(1 + extra) - short) < wanted or (
         gap := seconds(1 + extra) - short
     ) < wanted / 2:
+        if extra > 10**7:
+            raise RuntimeError("Longer runs take no longer, so they must be ending early.")
         extra = int(extra * min(1.3 * wanted / max(gap, 1e-9), 16)) + 1
     gaps = [gap] + [seconds(1 + extra) - seconds(1) for _ in range(settings.repeats - 1)]
     return statistics.median(gaps) / extra
