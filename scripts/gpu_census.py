@@ -98,7 +98,10 @@ def make_run(x: np.ndarray, n_components: int, method: str, dtype: str | None, *
 
 def take_census(run: Run, n_chains: int) -> Census:
     """The run is laid out on the CPU, in a GPU's sizes, and its loop is compiled for the card."""
-    usual, hardware.CPU = hardware.CPU, hardware.ACCELERATOR
+    usual, hardware.CPU = (
+        hardware.CPU,
+        hardware.HOPPER if hardware.runs_kernels(h100()) else hardware.ACCELERATOR,
+    )
     try:
         driver = run.stage(n_chains).driver
     finally:

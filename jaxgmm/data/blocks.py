@@ -64,12 +64,11 @@ class Block(NamedTuple):
             return self.rows[:1]
         return jnp.concatenate([self.rows[:1], jnp.where(self.observed, self.rows[:1], 0)])
 
-    def trimmed(self) -> "Block":
-        """With room for no more missing columns than some block has, for loops of fixed length."""
+    def trimmed(self, room: int) -> "Block":
+        """With room for only so many missing columns."""
         if self.pattern is None:
             return self
-        columns = self.pattern.columns[:, : max(self.pattern.count.max(), 1)]
-        return self._replace(pattern=self.pattern._replace(columns=columns))
+        return self._replace(pattern=self.pattern._replace(columns=self.pattern.columns[:, :room]))
 
     @property
     def positions(self) -> Int[Array, " B"]:
@@ -86,6 +85,15 @@ class Spread:
     axis: str
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Sections:
+    """Runs of blocks whose rows lack up to 2, 4, 8, ... columns, for loops of fixed length."""
+
+    ends: tuple[int, ...]
+    rooms: tuple[int, ...]
+
+
 class Data(NamedTuple):
     blocks: Block
     columns: Columns
@@ -95,6 +103,7 @@ class Data(NamedTuple):
     log_volume: Float[Array, ""]
     """What to subtract from a standard log-likelihood."""
     spread: Spread | None = None
+    sections: Sections | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -111,6 +120,22 @@ class Data(NamedTuple):
         if self.blocks.length is None:
             return self.blocks
         return jax.vmap(Block.standard, (0, None))(self.blocks, self.columns.units)
+
+    def with_sections(self) -> "Data":
+        if (pattern := self.blocks.pattern) is None or not pattern.columns.size:
+            return self
+        most = np.maximum.accumulate(np.maximum(pattern.count, 1))
+        classes = np.ceil(np.log2(np.maximum(most, 2)))
+        lasts = np.flatnonzero(np.diff(classes, append=np.inf))
+        sections = Sections(tuple((lasts + 1).tolist()), tuple(most[lasts].tolist()))
+        return self._replace(blocks=self.blocks.trimmed(most[-1]), sections=sections)
+
+    def in_sections(self) -> list[Block]:
+        if self.sections is None:
+            return [self.blocks]
+        ends, rooms = self.sections.ends, self.sections.rooms
+        each = zip(map(slice, (0, *ends), ends), rooms, strict=True)
+        return [take(self.blocks, part).trimmed(room) for part, room in each]
 
     def without_rows(self) -> "Data":
         return self._replace(blocks=Block(None, None))

@@ -49,9 +49,9 @@ class Arrangement(NamedTuple):
 
 
 def sort_by_pattern(missing: Bool[NDArray, "N D"]) -> tuple[Int[NDArray, " N"], NDArray]:
-    """Row numbers with equal patterns together, and where among them each pattern begins."""
+    """Row numbers with equal patterns together, from the fullest; and where each one begins."""
     packed = np.ascontiguousarray(np.packbits(missing, axis=1))
-    order = np.lexsort(packed.T)
+    order = np.lexsort([*packed.T, np.bitwise_count(packed).sum(1, dtype=np.uint16)])
     return order, np.flatnonzero(np.r_[True, (packed[order[1:]] != packed[order[:-1]]).any(1)])
 
 

@@ -22,6 +22,10 @@ class Hardware(NamedTuple):
     """Up to so many, scores are written out term by term, and so need not be stored."""
     record_bytes: int
     """Of draws that one call can bring back."""
+    kernel_sums: int = 0
+    """Up to so many sums for a chain, counted in float32s, the pass is one Pallas kernel."""
+    kernel_programs: int = 1584
+    """Into so many parts it is cut. An H100 runs 2, 3, 4 or 6 at once on each of its 132 units."""
     compiler_options: tuple[tuple[str, str], ...] = ()
 
     def for_one_of(self, n_chains: int) -> "Hardware":
@@ -32,6 +36,7 @@ class Hardware(NamedTuple):
 # A CPU's block should stay in its L2 cache. An accelerator needs few, large launches instead.
 CPU = Hardware(False, 2**16 + 2**15, 2**17, 2**20, 2048, 0, 0, 2**22)
 ACCELERATOR = Hardware(True, 2**28, 2**28, 2**25, 1024, 28, 32, 2**28)
+HOPPER = ACCELERATOR._replace(kernel_sums=200)
 _FULL_BYTES = 2**35
 """A card with less memory gets sizes in proportion."""
 
@@ -48,7 +53,13 @@ def of_device(device: jax.Device) -> Hardware:
         return CPU
     divisor = 2 ** ((_FULL_BYTES - 1) // _memory_bytes(device)).bit_length()
     sizes = "scores", "features", "parameters", "record_bytes"
-    return ACCELERATOR._replace(**{name: getattr(ACCELERATOR, name) // divisor for name in sizes})
+    kind = HOPPER if runs_kernels(device) else ACCELERATOR
+    return kind._replace(**{name: getattr(kind, name) // divisor for name in sizes})
+
+
+def runs_kernels(device: jax.Device) -> bool:
+    """Only where they have been run: Pallas differs between cards, and between JAX's versions."""
+    return getattr(device, "compute_capability", None) == "9.0" and jax.__version_info__ >= (0, 11)
 
 
 @cache
@@ -61,5 +72,5 @@ def tracing_for(hardware: Hardware) -> AbstractContextManager:
 
 
 def traced() -> Hardware:
-    """That for which code is being traced."""
-    return _traced.value or of_device(default_device())
+    """That for which code is being traced. A user's own `jit` may yet send it anywhere."""
+    return _traced.value or of_device(default_device())._replace(kernel_sums=0)

@@ -239,4 +239,4 @@ def _chance(z: Array, centres: Array) -> Array:
     direct = plain_log(1 + t) - t * (1 - t * (1 / 2 - t * (1 / 3)))
     chance = jnp.exp(3 * centres * jnp.where(abs(t) < 0.1, series, direct))
     # A NaN or infinite shape must end the loop, and will show in the result.
-    return jnp.where(jnp.isfinite(centres), jnp.where(t > -1, chance, 0), 1)
+    return jnp.where(abs(centres) < jnp.inf, jnp.where(t > -1, chance, 0), 1)

@@ -22,7 +22,8 @@ from jaxgmm.model.target import Target
 from jaxgmm.numerics import hardware, random
 from jaxgmm.numerics.arrays import ceil_div, lift
 from jaxgmm.numerics.linalg import matmul
-from jaxgmm.rows.allocation import Allocation, Drawn, allocate, own_values
+from jaxgmm.numerics.row_kernel import sum_over_rows
+from jaxgmm.rows.allocation import Allocation, Drawn, Expected, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
 from jaxgmm.rows.contraction import accumulate
 from jaxgmm.rows.features import features_of
@@ -30,8 +31,8 @@ from jaxgmm.rows.intervals import Intervals
 from jaxgmm.rows.missing.conditional import Sums
 from jaxgmm.rows.missing.diagonal import sums_of_cells
 from jaxgmm.rows.products import is_fused, most_blocks
-from jaxgmm.rows.scores import Scored, make_scorer, score
-from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
+from jaxgmm.rows.scores import Scored, Scorer, make_scorer, score
+from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
 
 class Totals(NamedTuple):
@@ -66,35 +67,46 @@ class _Pass:
             penalty, widest = self.intervals.unusual_penalty(block), self.intervals.widest
         return score(self.structure, self.scorer, block, self.odds_dtype, penalty, widest), penalty
 
-    def total(self, visit: Callable[[Block], PyTree], stores_scores: bool = True) -> PyTree:
+    def suits_kernel(self, way: Allocation) -> bool:
+        """Whether a row takes a fixed, short series of steps, and the sums fit in registers."""
+        blocks, rounded = self.data.blocks, self.scorer.rounded
+        is_plain = isinstance(way, Expected) or (isinstance(way, Drawn) and blocks.weights is None)
+        fits = rounded.size * rounded.dtype.itemsize // 4 <= hardware.traced().kernel_sums
+        return self.fuses and is_plain and fits and blocks.pattern is None
+
+    def total(
+        self, visit: Callable[[Block], PyTree], stores_scores: bool = True, in_kernel: bool = False
+    ) -> PyTree:
         """Blocks are added in the parameters' wider type, so long sums lose nothing."""
         blocks, dtype = self.data.blocks, self.scorer.coefficients.dtype
         visit = jax.jit(visit, inline=True)  # traced once, for its shapes and for the loop
         standard = partial(Block.standard, units=self.data.columns.units)
         one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
         one = one if blocks.length is None else jax.eval_shape(standard, one)
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), visit.eval_shape(one))
-        parts, sums_of = (
-            self._in_batches(visit, stores_scores)
-            if hardware.traced().is_accelerator
-            else (blocks, lambda block: visit(standard(block)))
-        )
+        totals = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), visit.eval_shape(one))
 
-        def add(totals: PyTree, part: PyTree) -> tuple[PyTree, None]:
+        def add(sums_of: Callable, totals: PyTree, part: PyTree) -> tuple[PyTree, None]:
             return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, sums_of(part)), None
 
-        totals, _ = lax.scan(add, zeros, parts)
+        for section in self.data.in_sections():
+            parts, sums_of = (
+                self._in_batches(section, visit, stores_scores, in_kernel)
+                if hardware.traced().is_accelerator
+                else (section, lambda block: visit(standard(block)))
+            )
+            totals, _ = lax.scan(partial(add, sums_of), totals, parts)
         return totals if self.data.spread is None else lax.psum(totals, self.data.spread.axis)
 
     def _in_batches(
-        self, visit: Callable[[Block], PyTree], stores_scores: bool
+        self, blocks: Block, visit: Callable[[Block], PyTree], stores_scores: bool, in_kernel: bool
     ) -> tuple[NDArray, Callable]:
         """As many blocks at once as fit: where each batch begins, and a way to sum it."""
-        blocks, scorer = self.data.blocks, self.scorer
-        count = len(blocks.rows)
+        count, scorer = len(blocks.rows), self.scorer
         n_stored = len(scorer.peaks) if stores_scores else 1
         n_stored += scorer.coefficients.shape[1] * (scorer.origin is not None and not self.fuses)
         most = most_blocks(hardware.traced(), self.structure, len(scorer.peaks), blocks, n_stored)
+        if in_kernel:  # which stores only each thread's sums
+            most = max(8 * hardware.traced().scores // blocks.rows.shape[-1], 1)
         size = ceil_div(count, ceil_div(count, most))
 
         def batch_sums(first: Int[Array, ""]) -> PyTree:
@@ -102,6 +114,8 @@ class _Pass:
             is_new = start + np.arange(size, dtype=np.int32) >= first
             batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), blocks)
             batch = self.data._replace(blocks=batch).standard_blocks
+            if in_kernel:
+                return _row_by_row(visit, batch, is_new, scorer)
             # Converted once, and not again for each chain and component.
             rows = lax.optimization_barrier(batch.rows.astype(scorer.rounded.dtype))
             return jax.tree.map(
@@ -112,13 +126,28 @@ class _Pass:
         return np.arange(0, count, size, dtype=np.int32), batch_sums
 
 
+def _row_by_row(
+    visit: Callable[[Block], PyTree], batch: Block, is_new: Bool[Array, " blocks"], scorer: Scorer
+) -> PyTree:
+    """Each row is a block of its own, and is numbered by its position."""
+
+    def joined(values: Array) -> Array:
+        values = jnp.moveaxis(jnp.where(lift(is_new, values).T, values, 0), 0, -2)
+        return values.reshape(*values.shape[:-2], 1, -1)
+
+    rows, extras = jax.tree.map(joined, (batch.rows.astype(scorer.rounded.dtype), batch.extras))
+    numbers = jax.vmap(lambda block: block.positions)(batch).ravel()
+    return sum_over_rows(visit, Block(rows, numbers, extras), scorer.coefficients.dtype)
+
+
 def pass_over_rows(
     target: Target, arithmetic: Arithmetic, parameters: Parameters, way: Allocation
 ) -> Totals:
     one_pass = _Pass(target, arithmetic, parameters)
     structure, scorer, intervals = one_pass.structure, one_pass.scorer, one_pass.intervals
-    dtype = scorer.coefficients.dtype
+    dtype, in_kernel = scorer.coefficients.dtype, one_pass.suits_kernel(way)
     packs = one_pass.fuses and isinstance(way, Drawn) and target.data.blocks.weights is None
+    packs &= not in_kernel
 
     def visit(block: Block) -> tuple:
         scored, penalty = one_pass.score(block)
@@ -140,7 +169,7 @@ def pass_over_rows(
         return sums, counts, logs, unusual, own.sums, own.surplus
 
     stores_scores = not (packs and parameters.family.is_conjugate)
-    totals = one_pass.total(visit, stores_scores)
+    totals = one_pass.total(visit, stores_scores, in_kernel)
     (sums, left_out), counts, logs, unusual, family_sums, surplus = totals
     if left_out is not None:
         sums += sums_of_cells(scorer.coefficients, left_out[1], *way.errors_of_cells(left_out[0]))

@@ -76,9 +76,7 @@ class Placement:
         data = make_data(
             table, columns, Layout(self.block_size, is_dense, self.length, is_raw=is_raw)
         )
-        if self.hardware.is_accelerator:
-            data = data._replace(blocks=data.blocks.trimmed())
-        return self.put(data)
+        return self.put(data.with_sections() if self.hardware.is_accelerator else data)
 
     def put(self, tree: PyTree, *spec: str) -> PyTree:
         """Copy host arrays to the devices: whole, or as this process's part of sharded ones."""
