@@ -13,6 +13,7 @@ from benchmarks import (
     modes,
     quality,
     samplers,
+    scale,
     survey,
 )
 from benchmarks.tools import Settings
@@ -38,6 +39,9 @@ SECTIONS = [
     features.selection,
     features.defaults,
     quality.quality,
+    scale.first,
+    scale.gaps,
+    scale.memory,
     survey.single,
     survey.survey,
     survey.calls,

@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from benchmarks.device import TRIALS
+
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS, TOTAL_SECONDS = 240, 570
 CHECKS = {
@@ -24,13 +26,16 @@ CHECKS = {
     "EM, the posterior's mode": "tests/test_em.py::test_map_is_the_mode_of_the_posterior",
     "far clusters in odd units": "tests/test_precision.py::test_far_clusters_in_odd_units",
     "the rounding bound": "tests/test_precision.py::test_the_bound_covers_float32s_real_error",
+    "the Pallas kernel": "tests/test_row_kernel.py",
     "long sums": "tests/test_precision.py::test_counts_and_sums_past_float32s_reach",
 }
 
 
 def run(deadline: float, platform: str, *arguments: str) -> tuple[str, str]:
     # Several processes share the card, so none may claim most of its memory.
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    folders = ROOT, ROOT / "scripts", *filter(None, [os.environ.get("PYTHONPATH")])
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     environment["JAX_DEFAULT_DEVICE"] = platform  # or the small checks would go to the CPU
     options = {
         "cwd": ROOT,
@@ -56,9 +61,13 @@ def main() -> None:
     platform = ask.stdout.split()[-1]
     pytest = "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider"
     test = partial(run, deadline, platform, *pytest, *["--as-gpu"] * (platform == "cpu"))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, len(CHECKS))) as pool:
-        results = dict(zip(CHECKS, pool.map(test, CHECKS.values()), strict=True))
-    benchmark = "scripts/benchmark.py", "device", "variants", "--repeats=1", "--seconds=0.3"
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        checks = pool.map(test, CHECKS.values())
+        for number in range(len(TRIALS)):
+            code = f"from benchmarks import device; device.compile_trial({number})"
+            pool.submit(run, deadline, platform, "-c", code)
+        results = dict(zip(CHECKS, checks, strict=True))
+    benchmark = "scripts/benchmark.py", "device", "variants", "--seconds=0.4"
     results["benchmark"] = run(start + TOTAL_SECONDS, platform, *benchmark)
     lines = [
         "| check | result |",

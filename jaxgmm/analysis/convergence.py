@@ -1,4 +1,4 @@
-"""R-hat, effective sample size and Monte Carlo error of one quantity, as ArviZ defines them.
+"""R-hat, effective sample size and Monte Carlo error of quantities, as ArviZ defines them.
 
 Written here because ArviZ is optional, and NumPyro's versions are not rank-normalised.
 """
@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, special
 
-from jaxgmm.shapes import Float, Int, NDArray
+from jaxgmm.numerics.arrays import pieces
+from jaxgmm.shapes import Float, Int, NDArray, Shaped
 
 FEWEST_DRAWS = 4
 _SUPERCHAINS = 4
@@ -35,25 +36,35 @@ def assess(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Con
 
     A NaN marks a draw in which the quantity does not exist.
     """
-    if np.isnan(draws).any():
-        return _assess_existing(draws, start_order)
-    if draws.shape[1] < FEWEST_DRAWS or draws.min() == draws.max():
-        return UNKNOWN
+    return assess_each(draws[None], start_order)[0]
+
+
+def assess_each(
+    draws: Float[NDArray, "Q C S"], start_order: Int[NDArray, " C"]
+) -> list[Convergence]:
+    """Together, since for short runs NumPy's calls cost more than their work."""
+    ranges = np.ptp(draws, axis=(1, 2))
+    results = [UNKNOWN] * len(draws)
+    for q in np.flatnonzero(np.isnan(ranges)):
+        results[q] = _assess_existing(draws[q], start_order)
+    if len(varying := np.flatnonzero(ranges > 0)) and draws.shape[2] >= FEWEST_DRAWS:
+        for q, values in zip(varying, _assess_varying(draws[varying], start_order), strict=True):
+            results[q] = Convergence(*values.tolist())
+    return results
+
+
+def _assess_varying(
+    draws: Float[NDArray, "Q C S"], start_order: Int[NDArray, " C"]
+) -> Float[NDArray, "Q 5"]:
     halves = _split(draws)
-    scores = _normal_scores(halves), _normal_scores(abs(halves - np.median(halves)))
-    tails = [_ess(halves <= level) for level in np.quantile(draws, [0.05, 0.95])]
-    nested = (
-        [_nested_rhat(z, start_order) for z in scores] if len(draws) >= MANY_CHAINS else [np.nan]
-    )
-    mcse = draws.std(ddof=1) / np.sqrt(_ess(halves))
-    values = (
-        np.fmax(_rhat(scores[0]), _rhat(scores[1])),
-        _ess(scores[0]),
-        min(tails),
-        mcse,
-        np.fmax.reduce(nested),
-    )
-    return Convergence(*map(float, values))
+    low, high = np.quantile(draws, [0.05, 0.95], axis=(1, 2), keepdims=True)
+    folded = abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
+    scores, nested = (_normal_scores(halves), _normal_scores(folded)), np.full(len(draws), np.nan)
+    if draws.shape[1] >= MANY_CHAINS:
+        nested = np.fmax(*(_nested_rhat(z, start_order) for z in scores))
+    tails = np.minimum(_ess(halves <= low), _ess(halves <= high))
+    mcse = draws.std((1, 2), ddof=1) / np.sqrt(_ess(halves))
+    return np.column_stack([np.fmax(*map(_rhat, scores)), _ess(scores[0]), tails, mcse, nested])
 
 
 def _assess_existing(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C"]) -> Convergence:
@@ -77,12 +88,12 @@ def _assess_existing(draws: Float[NDArray, "C S"], start_order: Int[NDArray, " C
 
 def plain_rhat(draws: Float[NDArray, "C S"]) -> float:
     """Split R-hat without the ranks, for a check that must cost next to nothing."""
-    return _rhat(_split(draws - draws[0, 0]))
+    return _rhat(_split((draws - draws[0, 0])[None]))[0]
 
 
-def _split(draws: Float[NDArray, "C S"]) -> Float[NDArray, "2*C S//2"]:
-    half = draws.shape[1] // 2
-    return np.concatenate([draws[:, :half], draws[:, -half:]])
+def _split(draws: Float[NDArray, "Q C S"]) -> Float[NDArray, "Q 2*C S//2"]:
+    half = draws.shape[2] // 2
+    return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
 
 
 @lru_cache(maxsize=1)
@@ -91,53 +102,57 @@ def _scores_by_rank(size: int) -> NDArray:
     return special.ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4))
 
 
-def _normal_scores(values: NDArray) -> NDArray:
-    order = np.argsort(values, axis=None)
+def _normal_scores(values: Float[NDArray, "Q H L"]) -> Float[NDArray, "Q H L"]:
+    size = values[0].size
+    firsts = size * np.arange(len(values))
+    order = (np.argsort(values.reshape(-1, size)) + firsts[:, None]).ravel()
     ordered = values.ravel()[order]
-    edges = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])
-    scores = np.empty(values.size)
+    is_edge = np.r_[True, ordered[1:] != ordered[:-1], True]
+    is_edge[firsts] = True
+    edges, scores = np.flatnonzero(is_edge), np.empty(values.size)
+    doubled_ranks = edges[:-1] + edges[1:] - 1
     scores[order] = np.repeat(
-        _scores_by_rank(values.size)[edges[:-1] + edges[1:] - 1], np.diff(edges)
+        _scores_by_rank(size).take(doubled_ranks % (2 * size)), np.diff(edges)
     )
     return scores.reshape(values.shape)
 
 
-def _rhat(halves: NDArray) -> float:
-    length = halves.shape[1]
+def _rhat(halves: Float[NDArray, "Q H L"]) -> Float[NDArray, " Q"]:
+    between, within = halves.mean(2).var(1, ddof=1), halves.var(2, ddof=1).mean(1)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.sqrt(
-            halves.mean(1).var(ddof=1) / halves.var(1, ddof=1).mean() + (length - 1) / length
-        )
+        return np.sqrt(between / within + 1 - 1 / halves.shape[2])
 
 
-def _nested_rhat(halves: NDArray, start_order: Int[NDArray, " C"]) -> float:
+def _nested_rhat(
+    halves: Float[NDArray, "Q H L"], start_order: Int[NDArray, " C"]
+) -> Float[NDArray, " Q"]:
     """Margossian et al.'s nested R-hat. Groups are split in time too, so that a drift shows."""
     groups = [
-        halves[offset + chains]
+        halves[:, offset + chains]
         for offset in (0, len(start_order))
         for chains in np.array_split(start_order, _SUPERCHAINS)
     ]
     with np.errstate(divide="ignore", invalid="ignore"):
-        between = np.var([group.mean() for group in groups], ddof=1)
-        return np.sqrt(1 + between / np.mean([group.var(ddof=1) for group in groups]))
+        between = np.var([group.mean((1, 2)) for group in groups], 0, ddof=1)
+        return np.sqrt(1 + between / np.mean([group.var((1, 2), ddof=1) for group in groups], 0))
 
 
-def _ess(halves: NDArray) -> float:
+def _ess(halves: Shaped[NDArray, "Q H L"]) -> Float[NDArray, " Q"]:
     """By Geyer's initial monotone sequence."""
-    length, means = halves.shape[1], halves.mean(1)
+    length, size, means = halves.shape[2], halves[0].size, halves.mean(2, keepdims=True)
     padded = fft.next_fast_len(2 * length, real=True)
-    power = np.zeros(padded // 2 + 1)
-    for part in np.array_split(np.arange(len(halves)), halves.size // 2**16 + 1):
-        spectrum = fft.rfft(halves[part] - means[part, None], padded)
-        power += (spectrum.real**2 + spectrum.imag**2).sum(0)
-    covariance = fft.irfft(power, padded)[:length] / halves.size
-    total = covariance[0] + means.var(ddof=1)
-    if total == 0:
-        return halves.size
-    correlation = 1 - (covariance[0] * length / (length - 1) - covariance) / total
-    correlation[0] = 1
-    pairs = correlation[: length // 2 * 2].reshape(-1, 2).sum(1)
-    last = np.argmax((pairs <= 0) | (2 * np.arange(len(pairs)) + 1 >= length - 3))
-    rest = correlation[2 * last] if pairs[last] >= 0 else max(correlation[2 * last], 0)
-    time = 2 * np.minimum.accumulate(pairs[:last]).sum() - 1 + rest
-    return halves.size / max(time, 1 / np.log10(halves.size))
+    power = np.zeros((len(halves), padded // 2 + 1))
+    for part in pieces((halves.shape[1], len(halves), length), 2**16):
+        spectrum = fft.rfft(halves[:, part] - means[:, part], padded)
+        power += (spectrum.real**2 + spectrum.imag**2).sum(1)
+    covariance = fft.irfft(power, padded)[:, :length] / size
+    total = covariance[:, :1] + means.var(1, ddof=1)
+    losses = covariance[:, :1] * length / (length - 1) - covariance
+    correlation = 1 - losses / np.where(total > 0, total, 1)
+    correlation[:, 0] = 1
+    pairs, lags = correlation[:, : length - 1 : 2] + correlation[:, 1::2], np.arange(length // 2)
+    last = np.argmax((pairs <= 0) | (2 * lags + 1 >= length - 3)[None], 1)[:, None]
+    rest = np.take_along_axis(correlation, 2 * last, 1)
+    rest = np.where(np.take_along_axis(pairs, last, 1) >= 0, rest, np.maximum(rest, 0))
+    time = 2 * np.minimum.accumulate(pairs, 1).sum(1, where=lags < last) - 1 + rest[:, 0]
+    return size / np.where(total[:, 0] > 0, np.maximum(time, 1 / np.log10(size)), 1)

@@ -22,7 +22,7 @@ def marginal(ensemble: Ensemble, columns: list[int]) -> Ensemble:
 
 def conditional(ensemble: Ensemble, given: list[int], values: Float[NDArray, " given"]) -> Ensemble:
     old, structure = ensemble.parameters, ensemble.structure.of_columns()
-    rest = [j for j in range(ensemble.n_columns) if j not in given]
+    rest = np.setdiff1d(range(ensemble.n_columns), given).tolist()
     of_given, slopes, whitener = structure.split(old.whitener, given + rest, len(given))
     offsets = take(ensemble.units, given).standardise(values) - old.means[..., given]
     surprise = structure.whiten(of_given, offsets)

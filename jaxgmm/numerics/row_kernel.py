@@ -5,6 +5,8 @@ XLA would write each row's scores or label to memory, and read them back for the
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,11 @@ from jaxgmm.shapes import Array, PyTree
 _LANES = 128
 """Threads that Pallas runs as one."""
 _FEWEST_STEPS = 8
+
+
+def pallas_for_gpus() -> ModuleType:
+    """It is slow to import, but a stored program that holds a kernel cannot be loaded before."""
+    return import_module("jax.experimental.pallas.mosaic_gpu")
 
 
 def sum_over_rows(function: Callable[[PyTree], PyTree], rows: PyTree, dtype: np.dtype) -> PyTree:
@@ -76,9 +83,7 @@ class _Kernel(NamedTuple):
 
     def run(self, shared: list[Array], rows: list[Array]) -> Array:
         """Arrays end in an axis of chains, which has one entry if they all share it."""
-        from jax.experimental.pallas import mosaic_gpu as gpu
-
-        n_chains, n_rows = shared[0].shape[-1], rows[0].shape[1]
+        gpu, n_chains, n_rows = pallas_for_gpus(), shared[0].shape[-1], rows[0].shape[1]
         # A thread keeps one chain's sums. Its neighbours take other chains, or else other rows.
         across_chains = n_chains >= n_rows and all(a.shape[-1] == 1 for a in rows)
         chains_each, rows_each = (_LANES, 1) if across_chains else (1, _LANES)

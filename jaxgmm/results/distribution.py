@@ -284,7 +284,7 @@ class Distribution:
         values = as_floats([given[column] for column in given.keys()], "Each given value")  # noqa: SIM118
         if not 0 < len(known) < self.n_features or values.ndim != 1:
             raise ValueError("Give one number each for at least one column, but not for all.")
-        rest = [j for j in range(self.n_features) if j not in known]
+        rest = np.setdiff1d(range(self.n_features), known).tolist()
         return self._derive(subspaces.conditional(self._aligned, known, values), rest)
 
     def save(self, path: str | PathLike) -> None:
@@ -329,28 +329,29 @@ class Distribution:
         raise NotImplementedError
 
     def _derive(self, ensemble: Ensemble, positions: list[int]) -> "Distribution":
-        return self._derived(ensemble, tuple(self.column_labels[j] for j in positions))
+        return self._derived(ensemble, tuple(map(self.column_labels.__getitem__, positions)))
 
     def _positions(self, columns: list) -> list[int]:
-        positions = list(map(self._position, columns))
+        names = self.column_labels
+        places = {name: position for position, name in enumerate(names)}
+        positions = [_position(column, names, places.get(str(column))) for column in columns]
         if len(set(positions)) < len(positions):
             raise ValueError(f"A column appears twice in {columns}.")
         return positions
 
-    def _position(self, column: Any) -> int:
-        names, count = self.column_labels, self.n_features
-        by_name = names.index(str(column)) if str(column) in names else None
-        if isinstance(column, str) or column not in range(-count, count):
-            if by_name is None:
-                raise ValueError(f"The model has no column {column!r}; it has {list(names)}.")
-            return by_name
-        position = int(column) % count
-        if by_name not in (None, position):
-            raise ValueError(
-                f"Column {column} is ambiguous: write {str(column)!r} for the column of that "
-                f"name, or {names[position]!r} for the one at that position."
-            )
-        return position
+
+def _position(column: Any, names: tuple[str, ...], by_name: int | None) -> int:
+    if isinstance(column, str) or column not in range(-len(names), len(names)):
+        if by_name is None:
+            raise ValueError(f"The model has no column {column!r}; it has {list(names)}.")
+        return by_name
+    position = int(column) % len(names)
+    if by_name not in (None, position):
+        raise ValueError(
+            f"Column {column} is ambiguous: write {str(column)!r} for the column of that "
+            f"name, or {names[position]!r} for the one at that position."
+        )
+    return position
 
 
 def _frozen(name: str, value: Any) -> Any:

@@ -143,7 +143,7 @@ class Posterior(Mixtures):
         Summary
         """
         quantities = read_quantities(values, self._ensemble.shape)
-        convergences, rows = measure(quantities, self._start_order)
+        convergences, rows = measure(quantities, self._ensemble.size, self._start_order)
         return Summary(repr(self), rows, [], self._diagnosed(convergences, list(rows)))
 
     def quantities(self) -> Any:
@@ -310,7 +310,9 @@ class Posterior(Mixtures):
 
     @property
     def _n_parameters(self) -> int:
-        return self._run.model.n_parameters(int(self.n_components_drawn.mean().round()))
+        run = self._run
+        count = self.n_components_drawn.mean().round() if run.model.learns_count else run.n_alive
+        return run.model.n_parameters(int(count))
 
     @property
     def _label_free(self) -> list[Quantity]:
@@ -374,7 +376,9 @@ class Posterior(Mixtures):
     def _summary(self) -> Summary:
         run, trace = self._run, self._trace
         probes = density_probes(self._narrow, run.overview.values)
-        convergences, rows = measure(chain(probes, self.quantities()), self._start_order)
+        convergences, rows = measure(
+            chain(probes, self.quantities()), self._ensemble.size, self._start_order
+        )
         diagnosis = self._diagnosed(convergences, [q.name for q in probes + self._label_free])
         if run.model.learns_count:
             notes = describe_counts(self.n_components_drawn, self.n_occupied, self.n_components)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgmm.analysis.convergence import Convergence, assess
+from jaxgmm.analysis.convergence import Convergence, assess_each
 from jaxgmm.analysis.diagnosis import Diagnosis
 from jaxgmm.analysis.quantities import Quantity
 from jaxgmm.data.units import Units
@@ -20,10 +20,11 @@ from jaxgmm.results import text
 from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.threads import cpu_count, in_threads
-from jaxgmm.shapes import Bool, Int, NDArray
+from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
 _SHOWN_ROWS = 120
+_BATCH_VALUES = 2**15
 
 
 class Row(NamedTuple):
@@ -35,25 +36,6 @@ class Row(NamedTuple):
     ess_bulk: float
     ess_tail: float
     rhat: float
-
-    @classmethod
-    def of(cls, quantity: Quantity, convergence: Convergence) -> "Row":
-        draws, mcse = quantity.draws, convergence.mcse
-        if quantity.meaningful is not None and not quantity.meaningful.all():
-            draws = draws[quantity.meaningful]
-            mcse = draws.std() / np.sqrt(convergence.ess_bulk * quantity.meaningful.mean())
-        draws = draws[~np.isnan(draws)]
-        sd = draws.std(ddof=1) if np.ptp(draws) else 0.0
-        quantiles = tuple(np.quantile(draws, QUANTILES).tolist())
-        return cls(
-            float(draws.mean()),
-            float(sd),
-            quantiles,
-            float(mcse),
-            convergence.ess_bulk,
-            convergence.ess_tail,
-            convergence.rhat,
-        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -232,17 +214,44 @@ def _shares(counts: Int[NDArray, "C S"], digits: int = 0) -> str:
 
 
 def measure(
-    quantities: Iterable[Quantity], start_order: Int[NDArray, " C"]
+    quantities: Iterable[Quantity], n_draws: int, start_order: Int[NDArray, " C"]
 ) -> tuple[dict[str, Convergence], dict[str, Row]]:
-    """A few at a time, so that their draws need not all be held."""
+    """A few at a time, so that their draws need not all be held. `n_draws` counts all chains."""
 
-    def measure_one(quantity: Quantity) -> tuple[str, Convergence, Row]:
-        convergence = assess(quantity.draws, start_order)
-        return quantity.name, convergence, Row.of(quantity, convergence)
+    def measure_some(some: list[Quantity]) -> list[tuple[str, Convergence, Row]]:
+        draws = np.array([quantity.draws for quantity in some])
+        convergences = assess_each(draws, start_order)
+        names = (quantity.name for quantity in some)
+        return list(zip(names, convergences, _rows(some, draws, convergences), strict=True))
 
-    pending, measured = iter(quantities), []
+    pending, measured, size = iter(quantities), [], _BATCH_VALUES // n_draws + 1
+    batches = iter(lambda: list(islice(pending, size)), [])
     with task("Quantities") as count:
-        while batch := list(islice(pending, 8 * cpu_count())):
-            measured += in_threads(measure_one, batch, cpu_count())
-            count(len(batch))
+        while several := list(islice(batches, 8 * cpu_count())):
+            for results in in_threads(measure_some, several, cpu_count()):
+                measured += results
+                count(len(results))
     return {name: c for name, c, _ in measured}, {name: row for name, _, row in measured}
+
+
+def _rows(
+    quantities: list[Quantity], draws: Float[NDArray, "Q C S"], convergences: list[Convergence]
+) -> list[Row]:
+    """Of the draws in which each quantity exists and is meaningful."""
+    shares, draws = np.ones(len(draws)), draws.copy()
+    for q, quantity in enumerate(quantities):
+        if quantity.meaningful is not None:
+            draws[q, ~quantity.meaningful], shares[q] = np.nan, quantity.meaningful.mean()
+    draws = np.sort(draws.reshape(len(draws), -1))  # with NaN last
+    last = (~np.isnan(draws)).sum(1, keepdims=True) - 1
+    places = last * np.array(QUANTILES)
+    below, above = (
+        np.take_along_axis(draws, f(places).astype(int), 1) for f in (np.floor, np.ceil)
+    )
+    quantiles, offsets = below + places % 1 * (above - below), draws - draws[:, :1]
+    means, spreads, last = draws[:, 0] + np.nanmean(offsets, 1), np.nanstd(offsets, 1), last[:, 0]
+    rhat, bulk, tail, mcse, _ = np.transpose(convergences)
+    mcse = np.where(shares < 1, spreads / np.sqrt(bulk * shares), mcse)
+    sds = spreads * np.sqrt(1 + 1 / np.maximum(last, 1))
+    columns = (column.tolist() for column in (means, sds, quantiles, mcse, bulk, tail, rhat))
+    return [Row(mean, sd, tuple(q), *rest) for mean, sd, q, *rest in zip(*columns, strict=True)]

@@ -11,6 +11,7 @@ import jax
 
 from jaxgmm.numerics.forks import require_unforked
 from jaxgmm.numerics.hardware import Hardware, tracing_for
+from jaxgmm.numerics.row_kernel import pallas_for_gpus
 from jaxgmm.runtime.executables import load_or_compile
 from jaxgmm.shapes import PyTree
 
@@ -67,6 +68,8 @@ class Program:
             return slot.compiled
 
     def _build(self, shapes: tuple, arguments: tuple) -> Callable[..., PyTree]:
+        if self.hardware.kernel_sums:
+            pallas_for_gpus()
         options = self._options()
         jitted = jax.jit(partial(self.function, *self.static), compiler_options=options)
         signature = self.function, self.static, self.hardware, options, shapes

@@ -55,15 +55,17 @@ class Records:
 
     def _store(self, buffer: PyTree, slot: int, count: int, chains: NDArray) -> None:
         first, end = chains[0], chains[-1] + 1  # the last chain may be repeated
-        for host, part in zip(
-            *map(jax.tree.leaves, (self.arrays, jax.device_get(buffer))), strict=True
-        ):
+        for host, part in zip(jax.tree.leaves(self.arrays), _on_host(buffer), strict=True):
             host[slot : slot + count, first:end] = part[:count, : end - first]
 
     def _wait(self) -> None:
         for sending in self.pending:
             sending.result()
         self.pending = []
+
+
+def _on_host(buffer: PyTree) -> list[NDArray]:
+    return jax.device_get(jax.tree.leaves(buffer))
 
 
 def record_bytes(record: PyTree) -> int:

@@ -1,5 +1,6 @@
 """One device: its ceilings, jaxgmm beside the obvious JAX version and gmmx, and other settings."""
 
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from unittest import mock
 
@@ -20,15 +21,16 @@ VARIANTS = {
     "as shipped": ({}, (SMALL, TALL, WIDE)),
     "loops in CUDA graphs": (
         {"compiler_options": ((_GRAPHS, "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"),)},
-        (SMALL, TALL, WIDE),
+        (TALL, WIDE),
     ),
-    "no CUDA graphs": ({"compiler_options": ((_GRAPHS, ""),)}, (SMALL,)),
-    "matrix products": ({"fused_features": 0, "fused_components": 0}, (SMALL, TALL)),
-    "blocks of 256 rows": ({"block_rows": 256}, (TALL, WIDE)),
-    "blocks of 4,096 rows": ({"block_rows": 4096}, (TALL, WIDE)),
-    "batches that fit the L2 cache": ({"scores": 2**22}, (TALL, WIDE)),
+    "no CUDA graphs": ({"compiler_options": ((_GRAPHS, ""),)}, (WIDE,)),
+    "no Pallas kernel": ({"kernel_sums": 0}, (SMALL, TALL)),
+    "matrix products": ({"fused_features": 0, "fused_components": 0}, (TALL,)),
+    "blocks of 256 rows": ({"block_rows": 256}, (WIDE,)),
+    "blocks of 4,096 rows": ({"block_rows": 4096}, (WIDE,)),
+    "batches that fit the L2 cache": ({"scores": 2**22}, (WIDE,)),
 }
-"""Changes to `hardware.ACCELERATOR`, and the shapes that each could help."""
+"""Changes to the settings in `hardware`, and the shapes that each could help."""
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -76,12 +78,38 @@ def _problem(shape: Shape, seed: int) -> tuple[np.ndarray, gm.Mixture]:
     return x, gm.Mixture(np.ones(len(means)) / len(means), means, np.eye(shape.n_columns))
 
 
+def _sweeps(shape: Shape, seed: int, n_draws: int) -> None:
+    x, start = _problem(shape, seed)
+    options = {"init": start, "n_chains": shape.n_chains, "n_warmup": 0, "thin": THIN, "devices": 1}
+    quietly(x, shape.n_components, n_draws=n_draws, **options)
+
+
 def _sweep_seconds(shape: Shape, settings: Settings) -> float:
     """Of all chains, with every tenth draw brought to the host."""
-    x, start = _problem(shape, settings.seed)
-    options = {"init": start, "n_chains": shape.n_chains, "n_warmup": 0, "thin": THIN, "devices": 1}
-    run = partial(quietly, x, shape.n_components, **options)
-    return tools.steady(lambda n: run(n_draws=n), settings) / THIN
+    return tools.steady(partial(_sweeps, shape, settings.seed), settings) / THIN
+
+
+def _em_steps(shape: Shape, seed: int, n_steps: int) -> None:
+    x, start = _problem(shape, seed)
+    gm.fit(x, shape.n_components, init=start, tol=0, max_iter=n_steps, devices=1)
+
+
+def _varied(name: str) -> AbstractContextManager:
+    changes = VARIANTS[name][0]
+    plain, hopper = (kind._replace(**changes) for kind in (hardware.ACCELERATOR, hardware.HOPPER))
+    return mock.patch.multiple(hardware, CPU=plain, ACCELERATOR=plain, HOPPER=hopper)
+
+
+TRIALS = [(name, shape) for name, (_, shapes) in VARIANTS.items() for shape in shapes]
+
+
+def compile_trial(number: int) -> None:
+    """Many processes can do this at once, and leave the programs on disk for the timings."""
+    name, shape = TRIALS[number]
+    with _varied(name):
+        _sweeps(_sized(shape), 0, 10)
+        if name == "as shipped" and shape != SMALL:
+            _em_steps(_sized(shape), 0, 100)
 
 
 def _sized(shape: Shape) -> Shape:
@@ -99,7 +127,7 @@ def device(settings: Settings) -> None:
     heading("Steady rates", "shape", *rates, "Gibbs vs obvious JAX", "EM vs gmmx")
     for shape in map(_sized, [TALL] if settings.tiny else [SMALL, TALL, WIDE]):
         n_rows, n_columns, n_components, n_chains = shape
-        x, start = _problem(shape, settings.seed)
+        x, _ = _problem(shape, settings.seed)
         ours = _sweep_seconds(shape, settings) / n_chains
         # Two products over the features, or reading the rows once for all chains.
         arithmetic = 2 * n_components * (n_columns + 1) * (n_columns + 2) / flops
@@ -107,10 +135,9 @@ def device(settings: Settings) -> None:
         few = max(min(n_chains, 2**28 // (x.size * n_components)), 1)  # as many as it has room for
         run = partial(obvious_sweeps, jnp.asarray(x, jnp.float32), n_components, few)
         obvious = tools.steady(lambda n, run=run: run(n).block_until_ready(), settings) / few
-        fit = partial(gm.fit, x, n_components, init=start, tol=0, devices=1)
         em_ratio = np.nan
         if tools.found("gmmx") and n_rows > SMALL.n_rows:  # one run on each side
-            em = tools.steady(lambda n, fit=fit: fit(max_iter=n), settings)
+            em = tools.steady(partial(_em_steps, shape, settings.seed), settings)
             em_ratio = core.nanoseconds("gmmx", shape, settings) * n_rows / 1e9 / em
         cells = f"{n_rows / ours:.2g}", f"{1 / ours:.2g}", f"{floor / ours:.0%}"
         row(shape, *cells, obvious / ours, em_ratio)
@@ -120,9 +147,8 @@ def variants(settings: Settings) -> None:
     """Without a GPU, the CPU takes a GPU's sizes and passes, which only shows that they run."""
     heading("Settings for an accelerator", "setting", "shape", "ms a sweep", "speed-up")
     shipped: dict[Shape, float] = {}
-    for name, (changes, shapes) in VARIANTS.items():
-        changed = hardware.ACCELERATOR._replace(**changes)
-        with mock.patch.multiple(hardware, CPU=changed, ACCELERATOR=changed):
-            for shape in (_sized(s) for s in shapes if s == TALL or not settings.tiny):
-                seconds = _sweep_seconds(shape, settings)
-                row(name, shape, seconds * 1e3, shipped.setdefault(shape, seconds) / seconds)
+    for name, shape in TRIALS:
+        if shape == TALL or not settings.tiny:
+            with _varied(name):
+                seconds = _sweep_seconds(_sized(shape), settings)
+            row(name, _sized(shape), seconds * 1e3, shipped.setdefault(shape, seconds) / seconds)

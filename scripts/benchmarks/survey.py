@@ -170,6 +170,11 @@ def compile_seconds(shape: Shape) -> float:
     return first - again
 
 
+def sampling_seconds(shape: Shape, n_draws: int, settings: Settings) -> float:
+    x = tools.clusters(shape, settings.seed)
+    return warm_seconds(partial(core.gibbs_steps, x, shape, n_draws), settings)
+
+
 def growth(settings: Settings) -> None:
     heading("Compiling a default sample: first call less second, seconds", "shape", "seconds")
     sizes = [(300, 1, 2), (300, 2, 3), (3000, 4, 6), (3000, 16, 8), (3000, 64, 4), (3000, 2, 64)]
@@ -178,14 +183,17 @@ def growth(settings: Settings) -> None:
             tools.fresh_process(compile_seconds, Shape(*size, 8)) for _ in range(settings.repeats)
         ]
         row(Shape(*size, 8), float(np.median([run["result"] for run in runs])))
-    heading("Ten times the work, once compiled", "sample", "seconds", "times the first")
+    columns = "seconds", "times the first", "peak MB"
+    heading("Ten times the work, once compiled", "sample", *columns)
     base, seconds = Shape(settings.size(5000), 3, 4, 8), []
     for shape, n_draws in [
         (base, 1000),
         (base._replace(n_rows=10 * base.n_rows), 1000),
+        (base._replace(n_columns=30), 1000),
+        (base._replace(n_components=40), 1000),
         (base._replace(n_chains=80), 1000),
         (base, 10_000),
     ]:
-        run = partial(core.gibbs_steps, tools.clusters(shape, settings.seed), shape, n_draws)
-        seconds.append(warm_seconds(run, settings))
-        row(f"{shape}, {n_draws:,} draws", seconds[-1], seconds[-1] / seconds[0])
+        run = tools.fresh_process(sampling_seconds, shape, n_draws, settings)
+        seconds.append(run["result"])
+        row(f"{shape}, {n_draws:,} draws", seconds[-1], seconds[-1] / seconds[0], run["megabytes"])

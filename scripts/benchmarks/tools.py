@@ -127,21 +127,27 @@ def steady(run: Callable[[int], Any], settings: Settings) -> float:
     return statistics.median(gaps) / extra
 
 
-def fresh_process(function: Callable[..., Any], *arguments: Any, cores: int | None = None) -> dict:
+def peak_megabytes() -> float:
+    """Unlike getrusage's, this peak is not inherited from the parent process."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def fresh_process(
+    function: Callable[..., Any], *arguments: Any, cores: int | None = None, cache: str = "off"
+) -> dict:
     """Call a section's function in a new Python: its result, wall time and peak memory."""
     code = f"""
 import json, os
 if {cores}:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
-from benchmarks.tools import Settings, Shape
+from benchmarks.tools import Settings, Shape, peak_megabytes
 from {function.__module__} import {function.__name__} as call
 result = call(*{arguments!r})
-# Unlike getrusage, this peak is not inherited from the parent process.
-peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][0]
-print(json.dumps({{"result": result, "megabytes": int(peak.split()[1]) / 1024}}))
+print(json.dumps({{"result": result, "megabytes": peak_megabytes()}}))
 """
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
+    environment |= {"PYTHONPATH": str(Path(__file__).parents[2]), "JAXGMM_CACHE_DIR": cache}
     options = {"cwd": Path(__file__).parents[1], "env": environment, "stdout": subprocess.PIPE}
     seconds, done = timed(
         lambda: subprocess.run([sys.executable, "-c", code], check=True, **options)
