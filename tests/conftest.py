@@ -34,6 +34,16 @@ def fresh_programs(monkeypatch):
 
 
 @pytest.fixture
+def loaded(monkeypatch):
+    """The rows of each run, as they were laid out: so a test knows which code it reached."""
+    from jaxgmm.runtime.placement import Placement
+
+    found, load = [], Placement.load
+    monkeypatch.setattr(Placement, "load", lambda *a: found.append(data := load(*a)) or data)
+    return found
+
+
+@pytest.fixture
 def as_gpu(monkeypatch):
     from jaxgmm.numerics import hardware
 

@@ -2,6 +2,7 @@
 
 import itertools
 from math import lgamma
+from types import SimpleNamespace
 
 import numpy as np
 from helpers import chain_densities, z_scores
@@ -29,6 +30,8 @@ def log_marginal(x, labels, k, prior, covariance_type, rounding=0):
 
     `rounding` is the variance of the interval that each cell stands for.
     """
+    if np.isnan(x).any():
+        return _column_by_column(x, labels, k, prior, covariance_type)
     d = x.shape[1]
     alpha = np.broadcast_to(prior.concentration, k)
     counts = np.bincount(labels, minlength=k)
@@ -45,9 +48,30 @@ def log_marginal(x, labels, k, prior, covariance_type, rounding=0):
         "full": [(scale, n, s) for n, s in pairs],
         "tied": [(scale, len(x), sum(scatters))],
         "diag": [([[scale[j, j]]], n, s[j : j + 1, j : j + 1]) for n, s in pairs for j in range(d)],
-        "spherical": [([[np.trace(scale) / d]], n * d, np.trace(s)) for n, s in pairs],
+        "spherical": [([[np.trace(scale) / max(d, 1)]], n * d, np.trace(s)) for n, s in pairs],
     }[covariance_type]
     return total + sum(_log_wishart_ratio(prior.dof, np.array(b[0]), *b[1:]) for b in blocks)
+
+
+def _column_by_column(x, labels, k, prior, covariance_type):
+    """Each column's regression on the fuller ones has a prior of its own. So gaps have a closed
+    form if they are nested, or if the covariances are diagonal."""
+    is_dense = {"full": True, "tied": True, "diag": False}[covariance_type]
+    seen = ~np.isnan(x)
+
+    def part(rows, columns):
+        assert seen[rows][:, columns].all()
+        own = SimpleNamespace(**vars(prior))
+        own.mean, own.scale = prior.mean[columns], prior.scale[columns][:, columns]
+        own.dof -= is_dense * (x.shape[1] - len(columns))
+        return log_marginal(x[rows][:, columns], labels[rows], k, own, covariance_type)
+
+    order = np.argsort(-seen.sum(0)).tolist()
+    total = part(slice(None), [])
+    for place, j in enumerate(order):
+        before = order[:place] if is_dense else []
+        total += part(seen[:, j], [*before, j]) - part(seen[:, j], before)
+    return total
 
 
 class Enumeration:

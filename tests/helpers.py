@@ -45,6 +45,15 @@ def log_joint(weights, means, covariances, x):
     return np.stack(columns, axis=1)
 
 
+def observed_log_joint(model, row):
+    seen = ~np.isnan(row)
+    if not seen.any():
+        return np.log(model.weights)
+    return log_joint(
+        model.weights, model.means[:, seen], model.covariances[:, seen][:, :, seen], row[None, seen]
+    )[0]
+
+
 def log_density(mixture, x):
     joint = log_joint(mixture.weights, mixture.means, mixture.covariances, x)
     return special.logsumexp(joint, axis=1)

@@ -5,7 +5,15 @@ import geweke
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import COVARIANCE_TYPES, DATA, blobs, faithful, log_density, log_joint, z_scores
+from helpers import (
+    COVARIANCE_TYPES,
+    DATA,
+    blobs,
+    faithful,
+    log_density,
+    observed_log_joint,
+    z_scores,
+)
 from scipy import optimize, special, stats
 
 import jaxgmm as gm
@@ -19,15 +27,6 @@ MIXTURE = gm.Mixture([0.4, 0.6], [np.zeros(5), np.arange(5) * 3], ROOTS @ ROOTS.
 
 def with_gaps(x, share=0.25):
     return np.where(np.random.default_rng(1).random(x.shape) < share, NAN, x)
-
-
-def observed_log_joint(model, row):
-    seen = ~np.isnan(row)
-    if not seen.any():
-        return np.log(model.weights)
-    return log_joint(
-        model.weights, model.means[:, seen], model.covariances[:, seen][:, :, seen], row[None, seen]
-    )[0]
 
 
 def test_the_small_worked_example():
