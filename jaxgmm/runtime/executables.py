@@ -64,6 +64,8 @@ def _key(signature: tuple, device: jax.Device) -> bytes | None:
         describer.dump((signature, _machine(device), settings, os.environ.get("XLA_FLAGS")))
     except (pickle.PicklingError, AttributeError, TypeError):  # as pickle refuses local functions
         return None
+    except metadata.PackageNotFoundError:  # as in a frozen application: the version is unknown
+        return None
     return file.getvalue()
 
 

@@ -36,6 +36,8 @@ class Entry(NamedTuple):
         return content[_SEAL_SIZE:]
 
     def write(self, content: bytes) -> None:
+        if _SEAL_SIZE + len(content) > MOST_BYTES:  # it would drive out all others, and go too
+            return
         temporary = self.path.with_name(f"{self.path.name}.{secrets.token_hex(8)}")
         try:
             with suppress(OSError):
@@ -56,7 +58,8 @@ def entry_for(key: bytes) -> Entry | None:
     if (setting := os.environ.get(SETTING)) in ("", "off") or os.name != "posix":
         return None
     try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        home = Path(os.environ.get("XDG_CACHE_HOME", "")).expanduser()
+        home = home if home.is_absolute() else Path("~/.cache")  # as XDG's specification says
         folder = Path(setting or home / "jaxgmm").expanduser()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(folder.stat()):
