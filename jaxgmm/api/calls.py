@@ -129,7 +129,7 @@ def fit(
     fitting = Fitting(run, key, plan, max_iter, tol)
     with showing(progress):
         fitted = run_alone(fitting.work(None if init is None else run.read_start(init)))
-    best = Fit.from_optima(run, fitted.optima, keeps_order=init is not None)
+        best = Fit.from_optima(run, fitted.optima, keeps_order=init is not None)
     if tol > 0 and not best.converged:
         message = f"EM was still improving after max_iter={max_iter} steps; raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)

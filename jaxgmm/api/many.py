@@ -71,7 +71,7 @@ def fit_many(
     fittings[0].require_possible(len(fittings))
     with showing(progress):
         results = run_together([fitting.work() for fitting in fittings])
-    fits = [Fit.from_optima(f.run, r.optima) for f, r in zip(fittings, results, strict=True)]
+        fits = [Fit.from_optima(f.run, r.optima) for f, r in zip(fittings, results, strict=True)]
     if tol > 0:
         _warn_of(
             [i for i, fit in enumerate(fits) if not fit.converged],
