@@ -146,7 +146,7 @@ def test_the_cheapest_sufficient_arithmetic_is_used():
 
 
 @pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
-def test_an_undone_step_does_not_ease_the_arithmetic(monkeypatch):
+def test_an_undone_step_does_not_ease_the_arithmetic(fresh_programs, monkeypatch):
     monkeypatch.setattr(loop, "_EASE_EVERY", 1)
     x = blobs([0, 1.5, 3, 1e4], size=33_333)
     for max_iter in range(2, 40):
