@@ -103,7 +103,7 @@ def by_pattern(monkeypatch):
     monkeypatch.setattr(patterns, "_by_pattern", lambda *a: cheapest(*a[:-1], np.inf))
 
 
-@pytest.mark.parametrize("kind", ["many", "mix", "nearly all"])
+@pytest.mark.parametrize("kind", slow_except("many", ["many", "mix", "nearly all"]))
 @pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
 def test_row_by_row(covariance_type, kind, loaded):
     check_em_step(*problem(covariance_type, kind), covariance_type, WEIGHTS)

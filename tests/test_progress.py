@@ -76,7 +76,9 @@ def test_calls_within_a_task_have_no_bar_of_their_own(bars):
     assert [(bar.desc, bar.n, bar.total) for bar in bars] == [("Tables", 3, 3)]
 
 
-@pytest.mark.parametrize("name", ["fit", "sample", "predict", "impute", "summary"])
+@pytest.mark.parametrize(
+    "name", slow_except("fit", ["fit", "sample", "predict", "impute", "summary"])
+)
 def test_an_interrupt_propagates_and_leaves_nothing_behind(name, bars, terminal, monkeypatch):
     fit, call = gm.fit(X, 2), Program.__call__
     post = gm.sample(X, 2, n_draws=500)
