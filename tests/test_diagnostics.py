@@ -11,7 +11,7 @@ from scipy import signal
 
 import jaxgmm as gm
 from jaxgmm.analysis.convergence import assess
-from jaxgmm.analysis.partitions import LOSSES
+from jaxgmm.analysis.least_loss import LOSSES
 from jaxgmm.search.chains import Agreement
 
 THREE = blobs([0, 10, 20])

@@ -11,7 +11,6 @@ from jaxgmm.data.blocks import Block
 from jaxgmm.data.table import Table
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import pieces
 from jaxgmm.rows.allocation import Drawn
 from jaxgmm.rows.arithmetic import Arithmetic
@@ -57,17 +56,6 @@ def member_memberships(
     result = np.empty((len(x), ensemble.size, ensemble.n_sources))
     for members, part, values in evaluate(_EACH_MEMBERSHIP, ensemble, x):
         result[part, members[0] : members[-1] + 1] = values[:, : len(members)]
-    return result
-
-
-def member_labels(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], key: random.Key
-) -> Int[NDArray, "N S"]:
-    """A component for each row, drawn under each member of a flat ensemble."""
-    result = np.empty((len(x), ensemble.size), np.int16)
-    keyed = ensemble.parameters, random.subkeys(key, ensemble.size)
-    for members, part, values in evaluate(_EACH_LABEL, ensemble, x, keyed):
-        result[part, members[0] : members[-1] + 1] = values[:, : len(members)].round()
     return result
 
 
@@ -130,14 +118,8 @@ def _probabilities(structure: Structure, scorer: Scorer, block: Block) -> Array:
     return _scores(structure, scorer, block).probabilities
 
 
-def _labels(structure: Structure, prepared: tuple, block: Block) -> Array:
-    scorer, allocation = prepared
-    return allocation.labels(score(structure, scorer, block, np.dtype(np.float32)))
-
-
 _DENSITY = Query(make_scorer, _scores, _add_densities)
 _PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
 _MEMBERSHIP = Query(make_scorer, _probabilities, add_members)
 _EACH_DENSITY = Query(make_scorer, _log_densities, keep_members)
 _EACH_MEMBERSHIP = Query(make_scorer, _probabilities, keep_members)
-_EACH_LABEL = Query(prepare_draw, _labels, keep_members)

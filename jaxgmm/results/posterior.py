@@ -13,6 +13,7 @@ from jaxgmm.analysis.alignment import find_cluster_orders, find_orders
 from jaxgmm.analysis.convergence import Convergence
 from jaxgmm.analysis.diagnosis import ConvergenceWarning, Diagnosis, diagnose, quick_faults
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.analysis.least_loss import LOSSES
 from jaxgmm.analysis.quantities import (
     Quantity,
     component_quantities,
@@ -223,7 +224,7 @@ class Posterior(Mixtures):
         -------
         array of shape (N,)
         """
-        term = as_choice(loss, "loss", partitions.LOSSES)
+        term = as_choice(loss, "loss", LOSSES)
         return partitions.partition(self._aligned, self._run.table, term)
 
     def to_arviz(self, *, log_likelihood: bool = False) -> Any:
