@@ -130,7 +130,7 @@ def evidence(
     x, n_components, covariance_type, prior, sample_weight, seed, progress
         As for `sample`.
     n_particles : int, optional
-        By default 8,192, falling to 256 on large tables; a small table is then run up to five
+        By default 4,096, falling to 256 on large tables; a small table is then run up to ten
         times, until the error is under 0.1.
 
     Returns

@@ -104,6 +104,8 @@ class Data(NamedTuple):
     """What to subtract from a standard log-likelihood."""
     spread: Spread | None = None
     sections: Sections | None = None
+    span: Int[Array, "2"] | None = None
+    """If given, only the rows in this range count."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -136,6 +138,22 @@ class Data(NamedTuple):
         ends, rooms = self.sections.ends, self.sections.rooms
         each = zip(map(slice, (0, *ends), ends), rooms, strict=True)
         return [take(self.blocks, part).trimmed(room) for part, room in each]
+
+    def before_span(self) -> "Data":
+        assert self.span is not None
+        return self._replace(span=jnp.pad(self.span[:1], (1, 0)))
+
+    def fold_span(self, visit: Callable[[PyTree, Block], PyTree], first: PyTree) -> PyTree:
+        """Visit the standard blocks that `span` meets, with their other rows made padding."""
+        assert self.span is not None
+        (start, stop), size = self.span.astype(np.uint32), self.blocks.rows.shape[-1]
+
+        def visit_next(number: Int[Array, ""], carry: PyTree) -> PyTree:
+            block = take(self.blocks, number).standard(self.columns.units)
+            is_inside = (block.positions >= start) & (block.positions < stop)
+            return visit(carry, block._replace(rows=jnp.where(is_inside[None], block.rows, 0)))
+
+        return lax.fori_loop(start // size, (stop + size - 1) // size, visit_next, first)
 
     def without_rows(self) -> "Data":
         return self._replace(blocks=Block(None, None))

@@ -47,8 +47,6 @@ class Swept(NamedTuple):
     statistics: Statistics
     log_likelihood: Float[Array, ""]
     error: Float[Array, ""]
-    log_predictive: Float[Array, ""]
-    """Of the new rows, each given those before it, without the weights' normaliser."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,15 +131,13 @@ class CollapsedSweep(Sweep):
         state: CollapsedState,
         target: Target,
         arithmetic: Arithmetic,
-        span: Int[Array, "2"] | None = None,
     ) -> Swept:
-        """Redraw every label, or those before ``span[1]``, of which all from ``span[0]`` are new.
+        """Redraw every label.
 
         Statistics are rebuilt from the rows before, after, and whenever a removal would cancel.
         """
         structure, components = target.model.structure, target.model.components
-        first_new, stop = (None, target.data.n_rows) if span is None else span
-        bounds = first_new, stop
+        stop = target.data.n_rows
         blocks = WishartBlocks.of(structure, target.model.n_columns)
         scan = batchwise(partial(scan_rows, blocks, arithmetic.odds_dtype))
         constants = self._constants(key, blocks, target, state.hyper)
@@ -158,34 +154,29 @@ class CollapsedSweep(Sweep):
                 rounding_error(target, arithmetic, typical, statistics, state.parameters),
             )
 
-            def scan_on(rounding: Array | None) -> tuple[Array, Array, Array]:
+            def scan_on(rounding: Array | None) -> tuple[Array, Array]:
                 clusters = self._clusters(
                     structure, blocks, constants, statistics, conditional, rounding
                 )
-                arguments = row, swept.labels, clusters, constants, bounds
+                arguments = row, swept.labels, clusters, constants, stop
                 return take(scan(*take(arguments, (..., None))), (..., 0))
 
             if constants.rounding is None or blocks.width == 1:
-                next_row, labels, log_predictive = scan_on(None)
+                next_row, labels = scan_on(None)
             else:  # unrounded values move a scale so little that the first order is exact enough
                 rounding = constants.rounding.ravel()
                 effect = small_sum(structure.precision_diagonal(typical.whitener) * rounding[None])
-                next_row, labels, log_predictive = lax.cond(
+                next_row, labels = lax.cond(
                     any_in_batch(effect.max() > TOLERANCE / 10),
                     partial(scan_on, rounding),
                     partial(scan_on, None),
                 )
-            log_predictive += swept.log_predictive
-            return (
-                row < stop,
-                next_row,
-                Swept(labels, statistics, log_likelihood, error, log_predictive),
-            )
+            return row < stop, next_row, Swept(labels, statistics, log_likelihood, error)
 
         means = state.parameters.means
         blank = Statistics(state.counts, state.counts, means, structure.outer(means, means))
         zero = jnp.zeros((), means.dtype)
-        start = np.True_, np.int32(0), Swept(state.labels, blank, zero, zero, zero)
+        start = np.True_, np.int32(0), Swept(state.labels, blank, zero, zero)
         return lax.while_loop(lambda carry: carry[0], rebuild_and_scan, start)[2]
 
     def _constants(

@@ -66,18 +66,15 @@ def scan_rows(
     labels: Int[Array, "N L"],
     clusters: Clusters,
     constants: Constants,
-    new_rows: tuple[Int[Array, " L"] | None, Int[Array, " L"]],
-) -> tuple[Int[Array, " L"], Int[Array, "N L"], Float[Array, " L"]]:
-    """Redraw labels from `first_row` to the end of the range `new_rows`, which may have no start.
-
-    Returns the row at which to go on, the labels, and the new rows' summed log predictive.
-    """
-    end = new_rows[1].max()
+    n_rows: Int[Array, " L"],
+) -> tuple[Int[Array, " L"], Int[Array, "N L"]]:
+    """Redraw labels from `first_row` on. Returns the row at which to go on, and the labels."""
+    end = n_rows.max()
     components = np.arange(len(clusters.counts), dtype=np.int32)[:, None]
 
     def visit(carry: tuple) -> tuple:
         # Reading from the array being written would make XLA copy it for every row.
-        i, _, written, clusters, total = carry
+        i, _, written, clusters = carry
         row, old, uniforms, known = jax.tree.map(
             lambda a: lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False),
             (constants.rows, labels, constants.uniforms, constants.known),
@@ -104,9 +101,6 @@ def scan_rows(
         if known is not None:
             new = jnp.where(known >= 0, known, new)
 
-        if new_rows[0] is not None:
-            total += jnp.where(i >= new_rows[0], scores.log_density.astype(total.dtype), 0)
-
         joining = jnp.where(new[None] == components, row[:1], 0)
         clusters, _ = _rescale(_tally(clusters, joining, offsets), joining, view, dtype)
         clusters, _ = _add_rounding(clusters, joining, constants, dtype)
@@ -117,7 +111,6 @@ def scan_rows(
             stop,
             lax.dynamic_update_index_in_dim(written, new, i, 0),
             clusters,
-            total,
         )
 
     def for_every_chain(a: Array) -> Array:
@@ -128,10 +121,9 @@ def scan_rows(
         np.False_,
         for_every_chain(labels),
         jax.tree.map(for_every_chain, clusters),
-        jnp.zeros(len(first_row), clusters.sums.dtype),
     )
-    i, _, written, _, total = lax.while_loop(lambda c: (c[0] < end) & ~c[1], visit, start)
-    return jnp.full_like(first_row, i), written, total
+    i, _, written, _ = lax.while_loop(lambda c: (c[0] < end) & ~c[1], visit, start)
+    return jnp.full_like(first_row, i), written
 
 
 def _tally(clusters: Clusters, change: Float[Array, "K L"], offsets: Array) -> Clusters:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.structures import Structure
@@ -19,6 +20,20 @@ class Statistics(NamedTuple):
     means: Float[Array, "K D"]
     scatter: Float[Array, "K ..."]
     """Sums of outer products about `means`."""
+
+
+def no_statistics(structure: Structure, n_components: int, n_columns: int) -> Statistics:
+    """Of no rows, on the host."""
+    counts, means = np.zeros(n_components), np.zeros((n_components, n_columns))
+    return Statistics(counts, counts, means, structure.outer(means, means))
+
+
+def combined(structure: Structure, one: Statistics, other: Statistics) -> Statistics:
+    """Of two sets of rows together."""
+    masses, offsets = one.masses + other.masses, other.means - one.means
+    shifts = (other.masses / jnp.where(masses > 0, masses, 1))[:, None] * offsets
+    scatter = one.scatter + other.scatter + structure.outer(one.masses[:, None] * shifts, offsets)
+    return Statistics(one.counts + other.counts, masses, one.means + shifts, scatter)
 
 
 def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"]:

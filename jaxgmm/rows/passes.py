@@ -88,6 +88,8 @@ class _Pass:
         def add(sums_of: Callable, totals: PyTree, part: PyTree) -> tuple[PyTree, None]:
             return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, sums_of(part)), None
 
+        if self.data.span is not None:
+            return self.data.fold_span(lambda totals, block: add(visit, totals, block)[0], totals)
         for section in self.data.in_sections():
             parts, sums_of = (
                 self._in_batches(section, visit, stores_scores, in_kernel)
