@@ -16,7 +16,7 @@ from jaxgmm.data.blocks import Block
 from jaxgmm.kernels.algorithm import Info, Traits
 from jaxgmm.kernels.gibbs import Sweep
 from jaxgmm.model import conjugate
-from jaxgmm.model.hyper import Learned, Occupied, gamma_shapes, given_gammas
+from jaxgmm.model.hyper import Learned, Occupied, draw_dof, gamma_shapes, given_gammas, spare_dof
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import integrate_out
@@ -24,6 +24,7 @@ from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import Statistics, combined
 from jaxgmm.model.target import Target
 from jaxgmm.numerics import random
+from jaxgmm.numerics.arrays import select
 from jaxgmm.numerics.special import plain_log
 from jaxgmm.rows.allocation import Drawn, Given, draw_labels
 from jaxgmm.rows.arithmetic import Arithmetic, Needs
@@ -33,11 +34,20 @@ from jaxgmm.rows.rounding_bound import rounding_error
 from jaxgmm.shapes import Array, Bool, Float, Int, PyTree
 
 
+class Pull(NamedTuple):
+    """What is added to the Gamma prior of each learned part: a shape, then rates. Only the scale's
+    rates differ."""
+
+    mean_precision: Float[Array, "... E"]
+    scale: Float[Array, "... E"]
+    factors: Float[Array, "... E"]
+    dof: Float[Array, "... E"]
+
+
 class Particle(NamedTuple):
     statistics: Statistics
     hyper: Hyper
-    added_shapes: Learned
-    """For the Gamma prior of each learned part."""
+    pull: Pull
     log_weight: Float[Array, ""]
     """Of its last stage."""
 
@@ -56,15 +66,14 @@ class Extension(Sweep):
     def step(
         self, key: random.Key, particle: Particle, target: Target, arithmetic: Arithmetic
     ) -> tuple[Particle, Info]:
-        model, (old, hyper, added_shapes, _) = target.model, particle
+        model, (old, hyper, pull, _) = target.model, particle
         keys = [random.derive(key, random.Stream.SUBKEY, part) for part in range(3)]
         seen = target._replace(data=target.data.before_span())
         variates = self.draw_variates(keys[0], model, hyper, model.blank(), old.counts)
         parameters = self.draw_parameters(variates, model, hyper, old, model.blank())
         old = pass_over_rows(seen, arithmetic, parameters, Drawn(keys[0])).statistics
         hyper = model.weights.learn(keys[1], hyper, old.counts)
-        hyper = self.draw_dof(keys[1], model, hyper, parameters, old.counts)
-        hyper = _draw_gammas(keys[1], model, hyper, added_shapes, parameters, old.counts > 0)
+        hyper = _draw_hyper(keys[1], model, hyper, pull, parameters, old.counts > 0)
 
         added, log_proposal = _propose(keys[2], target, arithmetic, hyper, old)
         new = combined(model.structure, old, added)
@@ -72,7 +81,7 @@ class Extension(Sweep):
         conditional = conjugate.update(model.components, hyper, new)
         typical = conjugate.expected(model.components, conditional, parameters)
         error = rounding_error(target, arithmetic, typical, new, parameters)
-        return Particle(new, hyper, added_shapes, log_weight), Info(
+        return Particle(new, hyper, pull, log_weight), Info(
             parameters, log_weight, new.counts, error
         )
 
@@ -83,22 +92,38 @@ class Extension(Sweep):
         return None
 
 
-def _draw_gammas(
+def _draw_hyper(
     key: random.Key,
     model: Model,
     hyper: Hyper,
-    added_shapes: Learned,
+    pull: Pull,
     parameters: Parameters,
     used: Bool[Array, " K"],
 ) -> Hyper:
     structure, prior = model.structure, model.components.given_prior
-    parts = zip(gamma_shapes(structure, prior, hyper, used), added_shapes, strict=True)
-    shapes, split = ravel_pytree(Learned(*(a if a is None else a + b for a, b in parts)))
+    occupied = Occupied.of(structure, prior, parameters, used)
+    # The plain step is reversible, so a second test can weigh its result by the pull.
+    moved = draw_dof(key, structure, prior, hyper, occupied)
+    if prior.most_spare_dof is not None:
+        old, new = (spare_dof(structure, prior, each) for each in (hyper, moved))
+        gain = pull.dof[0] * jnp.log(new / old) - pull.dof[1] * (new - old)
+        hyper = select(jnp.log(random.uniform(key, ())).astype(gain.dtype) < gain, moved, hyper)
+    parts = zip(gamma_shapes(structure, prior, hyper, used), pull, strict=False)
+    shapes, split = ravel_pytree(Learned(*(a if a is None else a + b[0] for a, b in parts)))
     if not len(shapes):
         return hyper
     gammas = split(jnp.exp(random.variates(key, shapes, 0)[0]))
-    occupied = Occupied.of(structure, prior, parameters, used)
-    return given_gammas(structure, prior, hyper, occupied, gammas)
+    if prior.mean_precision_rate is not None:
+        prior = prior._replace(
+            mean_precision_rate=prior.mean_precision_rate + pull.mean_precision[1]
+        )
+    if prior.scale_rate is not None:
+        prior = prior._replace(scale_rate=prior.scale_rate + pull.scale[1:])
+    hyper = given_gammas(structure, prior, hyper, occupied, gammas)
+    if hyper.factors is None:
+        return hyper
+    # They were drawn last, and the prior has no place for their rate.
+    return hyper._replace(factors=1 / (1 / hyper.factors + pull.factors[1] / gammas.factors))
 
 
 def _propose(

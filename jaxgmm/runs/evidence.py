@@ -33,7 +33,7 @@ _FEWEST_PARTICLES, _MOST_PARTICLES, _PILOT_SHARE = 256, 4096, 8
 _MOST_ROUNDS, _GOOD_ERROR = 10, 0.1
 _BUDGET_NANOSECONDS = 2e9
 _LEAST_GROWTH, _MOST_GROWTH = 0.15, 0.4
-_EASY_VARIANCE = 0.4
+_EASY_VARIANCE = 0.7
 """Of a stage's weights, over their squared mean. While it is less, stages grow longer."""
 _BLOCK_ROWS = 16
 """Most stages see few rows."""
@@ -112,15 +112,15 @@ class _Rounds:
         run, n_rows, count = self.run, self.run.n_rows, n_populations * each
         order = stratified_order(run.rows.values / run.columns.units.scale, self.rng)
         data = self.placement.load(run.columns, run.rows.take(order), False)
+        model = self.placement.put(run.model)
         seen, stop, made = 0, 1, list[int]()
         states = repeat(self.blank, count), guide.after(0, n_rows).draw(count, self.rng)
         totals = np.zeros(n_populations)
         with task("Evidence", n_rows * count) as advance:
             while seen < n_rows:
                 before, after = guide.after(seen, n_rows), guide.after(stop, n_rows)
-                parts = before.guided_model(), np.array([seen, stop], np.int32)
-                model, span = self.placement.put(parts)
-                particles = Particle(*states, repeat(before.added_shapes(), count), np.zeros(count))
+                span = self.placement.put(np.array([seen, stop], np.int32))
+                particles = Particle(*states, repeat(before.pull(), count), np.zeros(count))
                 target = Target(model, data._replace(span=span))
                 statistics, hyper, _, logs = self._extend(particles, target, stop - seen, advance)
                 logs = logs + after.log_density(hyper) - before.log_density(hyper)
@@ -149,7 +149,7 @@ class _Rounds:
 def _next_stop(start: int, stop: int, variance: float) -> int:
     """After a stage over these rows, whose weights had this relative variance."""
     growth = (stop - start) / stop * np.sqrt(_EASY_VARIANCE / (variance + 1e-9))
-    return stop + max(int(stop * np.clip(growth, _LEAST_GROWTH, _MOST_GROWTH)), 1)
+    return stop + max(round(stop * np.clip(growth, _LEAST_GROWTH, _MOST_GROWTH)), 1)
 
 
 def _resample(
