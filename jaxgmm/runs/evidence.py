@@ -30,7 +30,8 @@ from jaxgmm.shapes import Float, Int, NDArray
 
 N_POPULATIONS = 8
 _FEWEST_PARTICLES, _MOST_PARTICLES, _PILOT_SHARE = 256, 4096, 8
-_MOST_ROUNDS, _GOOD_ERROR = 10, 0.1
+_ROUNDS, _GOOD_ERROR = 5, 0.1
+"""The most rounds. A table that could afford twice the particles may take twice as many."""
 _BUDGET_NANOSECONDS = 2e9
 _LEAST_GROWTH, _MOST_GROWTH = 0.15, 0.4
 _EASY_VARIANCE = 0.7
@@ -57,7 +58,8 @@ def estimate_evidence(run: Run, key: random.Key, n_particles: int | None = None)
     affordable = _BUDGET_NANOSECONDS / (_sweep_cost(run) * (1 + 1 / _LEAST_GROWTH))
     usual = int(np.clip(2 ** np.round(np.log2(affordable)), _FEWEST_PARTICLES, _MOST_PARTICLES))
     count = n_particles or usual
-    n_rounds = 1 if n_particles or affordable < count / 2 else _MOST_ROUNDS
+    most_rounds = _ROUNDS * (2 if affordable > count * 2**0.5 else 1)
+    n_rounds = 1 if n_particles or affordable < count / 2 else most_rounds
     each = max(count // N_POPULATIONS, 2)
     rounds, totals = _Rounds(run, each * N_POPULATIONS, rng), np.empty(0)
     last = rounds.next(1, max(count // _PILOT_SHARE, 16), Guide(run.model))
