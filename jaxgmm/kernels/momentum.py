@@ -13,7 +13,7 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.structures import Structure
 from jaxgmm.model.target import Target
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import select
+from jaxgmm.numerics.arrays import select, stored
 from jaxgmm.rows.arithmetic import TOLERANCE, Arithmetic
 from jaxgmm.shapes import Array, Float
 
@@ -61,7 +61,7 @@ class MomentumEM(EMStep):
             n_iter=state.n_iter + 1,
             momentum=Momentum(anchor, np.int32(0), np.False_),
         )
-        is_undone = is_ahead & ~(has_risen & is_running)
+        is_undone = stored((is_ahead & ~(has_risen & is_running)).astype(np.float32)) > 0
         # An undone step is no reason for finer arithmetic, nor for coarser.
         error = jnp.where(is_undone, TOLERANCE, info.rounding_error)
         return select(is_undone, afresh, onward), info._replace(rounding_error=error)

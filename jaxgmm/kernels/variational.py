@@ -21,7 +21,7 @@ from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import complete_log_likelihood
 from jaxgmm.model.target import Target
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import stored, take
 from jaxgmm.rows.arithmetic import Needs
 from jaxgmm.rows.passes import Totals
 from jaxgmm.shapes import Array, Float
@@ -63,7 +63,7 @@ class Variational(MomentumEM):
         # The memberships' entropy, and all that the family adds at its own parameters.
         rest = totals.log_normaliser - complete_log_likelihood(structure, old, statistics)
         bound = rest + model.log_marginal(hyper, statistics) + old.family.log_prior(old.alive)
-        bound += hyper_modes.log_mass(structure, prior, hyper, counts)
+        bound = stored(bound + hyper_modes.log_mass(structure, prior, hyper, counts))
         posterior = conjugate.update(components, hyper, statistics)
         new = conjugate.expected(components, posterior, old)._replace(
             log_weights=self._log_weights(model, posterior, hyper, counts),

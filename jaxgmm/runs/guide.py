@@ -8,7 +8,7 @@ the end, so they change only the variance of the estimate.
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import integrate, special
+from scipy import special
 
 from jaxgmm.kernels.particles import Pull
 from jaxgmm.model.model import Model
@@ -45,7 +45,7 @@ class Gamma(NamedTuple):
     def _cumulative(self) -> tuple[Float[NDArray, " M"], Float[NDArray, " M"]]:
         logs = np.linspace(0, np.log(self.most), 2048)
         heights = np.exp(self.shape * logs - self.rate * np.exp(logs))
-        return integrate.cumulative_trapezoid(heights, logs, initial=0), logs
+        return (heights.cumsum() - (heights + heights[0]) / 2) * logs[1], logs
 
 
 class Guide(NamedTuple):

@@ -1,5 +1,6 @@
 """One algorithm with one model on one table, ready to run on some devices."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -97,6 +98,7 @@ class Run:
         try:
             yield
         finally:
+            gc.collect(0)  # JAX lets go of host arrays only at a collection
             given = self.table.values
             own = given.copy()
             for table in (self.table, self.rows, self.overview):
