@@ -5,15 +5,15 @@ E = 1 + D, F features,
 G covariance groups (K, or 1 when tied), V variances of one covariance that can differ.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 from jaxtyping import Integer as Int
 
 # The model's arithmetic runs on JAX arrays, tracers and NumPy arrays alike.
-Array: TypeAlias = Any
-NDArray: TypeAlias = np.ndarray
-PyTree: TypeAlias = Any
+Array = Any
+NDArray = np.ndarray
+PyTree = Any
 
 __all__ = ["Array", "Bool", "Float", "Int", "NDArray", "PyTree", "Shaped"]

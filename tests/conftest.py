@@ -5,11 +5,11 @@ import tempfile
 from functools import lru_cache
 
 import pytest
-from jaxtyping import install_import_hook
+import shape_checks
 
 os.environ.setdefault("JAX_NUMPY_DTYPE_PROMOTION", "strict")
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
-install_import_hook("jaxgmm", "shape_checks.checked")
+shape_checks.install()
 
 
 def pytest_addoption(parser):

@@ -1,10 +1,16 @@
-"""The checker for jaxtyping's import hook. It reads array annotations; mypy has the rest."""
+"""Check the package's array annotations as it runs; mypy has the rest.
 
+jaxtyping's own import hook does not work on Python 3.15.
+"""
+
+import ast
 import inspect
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import UnionType
 from typing import Union, get_args, get_origin
 
-from jaxtyping import AbstractArray
+from jaxtyping import AbstractArray, jaxtyped
 
 
 def _has_arrays(hint):
@@ -24,7 +30,7 @@ def _matches(value, hint):
     return isinstance(value, hint)
 
 
-def checked(function):
+def _checked(function):
     signature = inspect.signature(function)
     hints = {n: p.annotation for n, p in signature.parameters.items() if _has_arrays(p.annotation)}
     if not hints and not _has_arrays(signature.return_annotation):
@@ -40,3 +46,29 @@ def checked(function):
         return result
 
     return check
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module):
+        """From the source, so that no checked bytecode is left for other programs."""
+        tree = ast.parse(self.get_source(self.name))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                place = 0 if isinstance(node, ast.ClassDef) else len(node.decorator_list)
+                node.decorator_list.insert(
+                    place, ast.copy_location(ast.Name("_check_shapes", ast.Load()), node)
+                )
+        module._check_shapes = jaxtyped(typechecker=_checked)
+        exec(compile(tree, self.path, "exec"), vars(module))
+
+
+class _Finder:
+    def find_spec(self, name, path, target=None):
+        if name.startswith("jaxgmm.") and (spec := PathFinder.find_spec(name, path, target)):
+            spec.loader = _Loader(name, spec.origin)
+            return spec
+        return None
+
+
+def install():
+    sys.meta_path.insert(0, _Finder())

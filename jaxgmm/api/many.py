@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api.calls import read_dtype, read_policy, read_schedule, read_stopping
@@ -23,8 +23,6 @@ from jaxgmm.runs.sampling import Request, Sampling, require_room
 from jaxgmm.runtime.progress import showing
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_together
-
-Result = TypeVar("Result")
 
 
 def fit_many(
@@ -155,7 +153,7 @@ def _read_tables(data_sets: Iterable[Any]) -> list[Table]:
     return tables
 
 
-def _for_each(work: Callable[..., Result], data_sets: Iterable[Any]) -> list[Result]:
+def _for_each[Result](work: Callable[..., Result], data_sets: Iterable[Any]) -> list[Result]:
     results = []
     for position, own in enumerate(data_sets):
         try:

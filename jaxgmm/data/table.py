@@ -65,7 +65,7 @@ class Table:
     def has_repeats(self) -> bool:
         return self.weights is not None or len(np.unique(self.values, axis=0)) < len(self.values)
 
-    def column(self, index: int) -> str:
+    def column(self, index: int | np.integer) -> str:
         """How messages refer to a column."""
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
 

@@ -80,7 +80,7 @@ def find_redundant(
     if not found:
         return None
     own = np.array(sorted(found))
-    relations = np.array([found[j] for j in own])
+    relations = np.array([found[j] for j in sorted(found)])
     largest, squares, weight = gather(_residuals(relations, own, columns.units, table))
     largest, squares, weight = largest.max(0), squares.sum(0), weight.sum(0)
     widths = np.where(is_constant[own], 0, columns.width[own])

@@ -58,8 +58,8 @@ def of_device(device: jax.Device) -> Hardware:
 
 
 def runs_kernels(device: jax.Device) -> bool:
-    """Only where they have been run: Pallas differs between cards, and between JAX's versions."""
-    return getattr(device, "compute_capability", None) == "9.0" and jax.__version_info__ >= (0, 11)
+    """Only on the kind of card on which they have been run, since Pallas differs between them."""
+    return getattr(device, "compute_capability", None) == "9.0"
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A posterior as ArviZ's container: `InferenceData` before version 1, a `DataTree` after."""
+"""A posterior as the `DataTree` that ArviZ reads."""
 
 from typing import Any
 
@@ -19,7 +19,6 @@ def export(
     pointwise: NDArray | None,
 ) -> Any:
     try:
-        import arviz
         import xarray
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
@@ -50,9 +49,4 @@ def export(
             }
         )
 
-    datasets = {name: dataset(variables) for name, variables in groups.items()}
-    return (
-        arviz.InferenceData(**datasets)
-        if arviz.__version__.startswith("0.")
-        else xarray.DataTree.from_dict(datasets)
-    )
+    return xarray.DataTree.from_dict({name: dataset(each) for name, each in groups.items()})

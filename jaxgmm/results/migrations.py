@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxgmm.shapes import NDArray
+
 Contents = dict[str, Any]
 
 
@@ -23,7 +25,8 @@ def _from_1(header: Contents, tree: Contents) -> None:
     columns, prior, states = model["columns"], model["prior"], checkpoint["states"]
     tree |= {"model": model, "search": tree.pop("ancestry", None)}
     model["exchangeable"] = model.pop("kinds", None)
-    extent = np.nanmax(tree["x"], 0) - np.nanmin(tree["x"], 0)
+    x: NDArray = tree["x"]
+    extent = np.nanmax(x, 0) - np.nanmin(x, 0)
     columns["extent"] = extent / columns["units"]["scale"]
     columns |= {"mean": 0 * extent, "width": np.sqrt(columns["variance"])}
     dof = prior["initial"]["dof"] = prior.pop("dof")

@@ -236,7 +236,7 @@ class Posterior(Mixtures):
 
         Returns
         -------
-        InferenceData, or from ArviZ 1 on a DataTree
+        xarray.DataTree
         """
         table, pointwise = self._run.table, None
         if log_likelihood:

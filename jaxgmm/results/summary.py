@@ -20,7 +20,7 @@ from jaxgmm.results import text
 from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.threads import cpu_count, in_threads
-from jaxgmm.shapes import Bool, Float, Int, NDArray
+from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
 _SHOWN_ROWS = 120
@@ -106,7 +106,7 @@ def describe_prior(model: Model, units: Units, reached: Hyper) -> str:
     """In the data's units. A learned value is given as its median over the chains' last states."""
     structure, prior, fixed = model.structure, model.components.given_prior, model.components.fixed
 
-    def shown(name: str, values: np.ndarray, rate: object = None) -> str:
+    def shown(name: str, values: Array, rate: object = None) -> str:
         return (
             f"{name} {text.vector(values)}"
             if rate is None

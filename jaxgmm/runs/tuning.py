@@ -144,7 +144,8 @@ def _unlike_draws(draws: Parameters) -> tuple[NDArray, NDArray, NDArray]:
         distances = np.square(outlines - outlines[chosen[place]]).sum(1)
         nearest[distances < gaps], gaps = place, np.minimum(gaps, distances)
         chosen.append(int(gaps.argmax()))
-    return *np.divmod(chosen[:-1], n_draws), np.bincount(nearest, minlength=_N_DRAWS)
+    chains, times = np.divmod(chosen[:-1], n_draws)
+    return chains, times, np.bincount(nearest, minlength=_N_DRAWS)
 
 
 def _modes(

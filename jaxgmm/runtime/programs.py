@@ -97,10 +97,9 @@ class Program:
         if self.brief:
             options |= {
                 "xla_backend_optimization_level": 1,
+                "xla_llvm_disable_expensive_passes": True,
                 "xla_cpu_parallel_codegen_split_count": 2,
             }
-            if jax.__version_info__ < (0, 11):  # later versions lack this quicker code generator
-                options["xla_cpu_use_fusion_emitters"] = False
         return options
 
 

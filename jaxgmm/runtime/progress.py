@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 DELAY_SECONDS = 2.0
-
-Item = TypeVar("Item")
 
 
 @dataclass
@@ -86,7 +84,7 @@ def task(name: str, total: int | None = None) -> Iterator[Callable[[int], None]]
             display.is_busy = False
 
 
-def counted(name: str, items: Sequence[Item]) -> Iterator[Item]:
+def counted[Item](name: str, items: Sequence[Item]) -> Iterator[Item]:
     with task(name, len(items)) as advance:
         for item in items:
             yield item

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,8 +27,6 @@ from jaxgmm.shapes import PyTree
 
 _SHORTEST_CLASS = 512
 _STACKED_CPU_GROUP = 32
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +98,7 @@ class Batch(NamedTuple):
     """Whether it is worth a program of its own size, when few other tables still run."""
 
 
-Work = Generator[Batch, Any, Result]
+type Work[Result] = Generator[Batch, Any, Result]
 
 
 def advance(
@@ -120,7 +118,7 @@ def _advance(driver: Driver, chains: tuple, step: int, *options: Any) -> tuple:
     return checkpoint.chains, records
 
 
-def run_alone(work: Work[Result]) -> Result:
+def run_alone[Result](work: Work[Result]) -> Result:
     answer = None
     try:
         while True:
@@ -130,7 +128,7 @@ def run_alone(work: Work[Result]) -> Result:
         return end.value
 
 
-def run_together(works: Sequence[Work[Result]]) -> list[Result]:
+def run_together[Result](works: Sequence[Work[Result]]) -> list[Result]:
     results: dict[int, Result] = {}
     answers: dict[int, PyTree] = dict.fromkeys(range(len(works)))
     stacker = _Stacker(len(works))

@@ -4,13 +4,9 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from jaxgmm.numerics.container import core_limit
 from jaxgmm.numerics.hardware import Hardware
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def cpu_count() -> int:
@@ -18,7 +14,7 @@ def cpu_count() -> int:
     return math.ceil(min(seen, core_limit()))
 
 
-def in_threads(
+def in_threads[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], n_workers: int
 ) -> list[Result]:
     """XLA spreads a small loop body over cores poorly; a thread for each core scales well."""

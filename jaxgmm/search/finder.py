@@ -98,7 +98,7 @@ class Search:
             ends = np.r_[ends, [lineage.score for lineage in lineages]]
             _require_a_survivor(ends)
             close = same_score(self.run.total_weight) if self.is_whole else MARGIN
-            n_agreeing = (ends > ends.max() - close).sum()
+            n_agreeing = int((ends > ends.max() - close).sum())
             if start is not None or self.plan.is_enough(self.wave, len(seeds), n_agreeing):
                 break
         own = concatenate(seeds)

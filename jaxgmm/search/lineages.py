@@ -34,7 +34,7 @@ def going_on(lineages: list[Lineage], close: float, patience: int) -> list[Linea
     scores, active = np.array([lineage.score for lineage in lineages]), []
     for position in np.flatnonzero(np.isfinite(scores)):
         lineage, is_same = lineages[position], abs(scores - scores[position]) < close
-        lineage.has_joined |= is_same[:position].any()
+        lineage.has_joined |= bool(is_same[:position].any())
         is_confirmed = is_same.sum() > max(len(lineages) / 2, 1)
         if not lineage.has_joined and lineage.n_stalled < (1 if is_confirmed else patience):
             active.append(lineage)

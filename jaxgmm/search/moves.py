@@ -115,7 +115,7 @@ class Moves:
             targets = [(site, k) for site, k in targets if k not in taken] if is_greedy else []
             site, parent = targets[min(skip, len(targets) - 1)] if targets else (None, in_turn)
             if move < len(self.empty):
-                freed = self.empty[move]
+                freed = int(self.empty[move])
             else:
                 # The merge spares the parent, unless that leaves no pair.
                 taken |= {parent} if len(self.occupied) > 2 and number % 4 < 3 else set()

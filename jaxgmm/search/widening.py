@@ -62,7 +62,7 @@ def _atoms(
         distances = abs(values - values[atom])
         order = np.argsort(distances)
         last = np.searchsorted(counts[order].cumsum(), 1.25 * counts[atom])
-        reach = distances[order[min(last, len(order) - 1)]]
+        reach = distances[order[min(int(last), len(order) - 1)]]
         if reach > 2.5 * step:
             found.append((values[atom], (reach**2 - step**2) / 12))
     return found
