@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api import calls
 from jaxgmm.data.validation import as_choice, as_count, as_floats, require_positive
-from jaxgmm.model.structures import STRUCTURES
+from jaxgmm.model.covariance_types import read_type
 from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
@@ -92,7 +92,7 @@ class _Estimator(DensityMixin, BaseEstimator):
 
     @property
     def _is_dense(self) -> bool:
-        return self.covariance_type in ("full", "tied")
+        return read_type(self.covariance_type).structure.is_dense
 
     def _spreads(self, compact: Any, n_columns: int) -> dict[str, Any]:
         """Covariances in scikit-learn's shapes, as `Mixture` takes them."""
@@ -174,11 +174,9 @@ class GaussianMixture(_Estimator):
 
     def _n_parameters(self) -> int:
         count, n_columns = np.shape(self.means_)
-        return (
-            count * (1 + n_columns)
-            - 1
-            + STRUCTURES[self.covariance_type].n_parameters(count, n_columns)
-        )
+        form = read_type(self.covariance_type)
+        n_scales = form.constraint(0, 0).n_parameters(form.structure, count, n_columns)
+        return count * (1 + n_columns) - 1 + n_scales
 
     def _model(self) -> Mixture:
         check_is_fitted(self, "means_")

@@ -12,7 +12,7 @@ from jaxgmm.data.units import Units
 from jaxgmm.model.families import type_with_fields
 from jaxgmm.model.parameters import Parameters, standard_parameters, user_scales
 from jaxgmm.model.redundancy import Redundant
-from jaxgmm.model.structures import STRUCTURES, Structure
+from jaxgmm.model.structures import Diagonal, Full, Structure
 from jaxgmm.numerics.arrays import pieces, take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.rows.arithmetic import CENTRED, DOUBLE, Arithmetic, exact_arithmetic
@@ -46,7 +46,7 @@ class Ensemble:
         family.
         """
         dense = np.count_nonzero(scales) > means.size
-        structure, kind = STRUCTURES["full" if dense else "diag"], type_with_fields(values)
+        structure, kind = Full() if dense else Diagonal(), type_with_fields(values)
         # The mean nearest zero, as subtracting a larger one could erase that component's digits.
         centre = np.take_along_axis(means, abs(means).argmin(0)[None], 0)[0]
         variances = scales if scales.ndim == 2 else np.diagonal(scales, axis1=1, axis2=2)

@@ -33,8 +33,6 @@ class Traits(NamedTuple):
 
     method: str
     needs: Needs
-    shares_first_state: bool = True
-    """Whether first states differ only by their parameters, so that nothing needs compiling."""
     can_share_rows: bool = True
     can_share_cores: bool = True
     can_jump: bool = False
@@ -71,6 +69,10 @@ class Algorithm(ABC):
     @abstractmethod
     def empty_record(self, model: Model) -> PyTree:
         """NumPy zeros shaped as `record`, which sizes a run before anything is traced."""
+
+    def shares_first_state(self, model: Model) -> bool:
+        """Whether first states differ only by their parameters, so that nothing needs compiling."""
+        return model.components.constraint is None
 
     def for_rows(self, states: PyTree, n_rows: int) -> PyTree:
         """Some chains' states, for rows that another device may have padded otherwise."""

@@ -60,13 +60,15 @@ class CollapsedSweep(Sweep):
         return Traits(
             "collapsed",
             Needs(mixed_size=2**14),
-            shares_first_state=False,
             can_share_rows=False,
             can_jump=True,
             row_cost=10,
             update_cost=10,
             launches_a_row=30,
         )
+
+    def shares_first_state(self, model: Model) -> bool:
+        return False
 
     def init(self, key: random.Key, parameters: Parameters, target: Target) -> CollapsedState:
         model, prior = target.model, target.model.components.given_prior

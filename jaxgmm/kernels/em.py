@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgmm.kernels.algorithm import Algorithm, Info, Traits
 from jaxgmm.model import conjugate, hyper_modes
+from jaxgmm.model.constraint import Constraint, Free
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
@@ -60,6 +61,7 @@ class EMState(NamedTuple):
     momentum: Momentum | None = None
     entropy: Float[Array, ""] | None = None
     """Of the memberships; only the variational kernel keeps it."""
+    constraint: Constraint | None = None
 
 
 class Update(NamedTuple):
@@ -71,6 +73,7 @@ class Update(NamedTuple):
     objective: Float[Array, ""]
     gain: Float[Array, ""]
     entropy: Float[Array, ""] | None = None
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -84,12 +87,24 @@ class EMStep(Algorithm):
     def traits(self) -> Traits:
         return Traits("em", Needs(float64_size=2**14))
 
-    def init(self, key: random.Key, parameters: Parameters, target: Target) -> EMState:
-        zero = np.zeros((), parameters.means.dtype)
-        initial = target.model.prior and target.model.first_hyper
+    def init(
+        self,
+        key: random.Key,
+        parameters: Parameters,
+        target: Target,
+        constraint: Constraint | None = None,
+    ) -> EMState:
+        """It begins at the nearest covariances that meet the model's constraint, or this one."""
+        model, zero = target.model, np.zeros((), parameters.means.dtype)
+        initial = model.prior and model.first_hyper
         counters = np.int32(0), np.int32(Status.RUNNING), np.int32(0), np.int32(2**31 - 1)
-        scores = zero - np.inf, zero - np.inf, np.full(target.model.n_components, zero)
-        return EMState(parameters, initial, *scores, *counters, zero)
+        scores = zero - np.inf, zero - np.inf, np.full(model.n_components, zero)
+        if constraint := constraint or model.components.constraint:
+            covariances = model.structure.covariance(parameters.whitener)
+            free = _free(target, parameters, covariances, jnp.exp(parameters.log_weights))
+            constraint, whitener = constraint.project(model.structure, free)
+            parameters = parameters._replace(whitener=whitener)
+        return EMState(parameters, initial, *scores, *counters, zero, constraint=constraint)
 
     def step(
         self, key: random.Key, state: EMState, target: Target, arithmetic: Arithmetic
@@ -97,7 +112,7 @@ class EMStep(Algorithm):
         old = state.parameters
         totals = pass_over_rows(target, arithmetic, old, Expected())
         statistics = totals.statistics
-        new, new_hyper, log_likelihood, objective, gain, entropy = self.update(
+        new, new_hyper, log_likelihood, objective, gain, entropy, constraint = self.update(
             totals, state, target
         )
         error = rounding_error(target, arithmetic, new, statistics, old)
@@ -128,14 +143,16 @@ class EMStep(Algorithm):
             entropy=entropy,
         )
         scored = select(self.finished(state), state, scored)  # cheaper arithmetic may follow
-        moved = scored._replace(parameters=new, hyper=new_hyper, n_iter=state.n_iter + 1)
+        moved = scored._replace(
+            parameters=new, hyper=new_hyper, constraint=constraint, n_iter=state.n_iter + 1
+        )
         relied_on = (status <= Status.CONVERGED.value) & ~self.finished(state)
         info = Info(old, log_likelihood, statistics.counts, jnp.where(relied_on, error, 0))
         return select(scored.status == Status.RUNNING.value, moved, scored), info
 
     def update(self, totals: Totals, state: EMState, target: Target) -> Update:
         model, statistics, old = target.model, totals.statistics, state.parameters
-        new, new_hyper = self._maximise(statistics, state, target)
+        new, new_hyper, constraint = self._maximise(statistics, state, target)
         new = self._keep_dead(model.structure, old, new)
         penalty = self._log_prior(old, state.hyper, target)
         # The rise in EM's own lower bound. It is quadratic in the step, so rounding that would
@@ -153,6 +170,7 @@ class EMStep(Algorithm):
             totals.log_likelihood,
             objective,
             gain + own_gain,
+            constraint=constraint,
         )
 
     def record(self, state: EMState, info: Info) -> Float[Array, ""]:
@@ -166,7 +184,7 @@ class EMStep(Algorithm):
 
     def _maximise(
         self, statistics: Statistics, state: EMState, target: Target
-    ) -> tuple[Parameters, Hyper | None]:
+    ) -> tuple[Parameters, Hyper | None, Constraint | None]:
         model, old, hyper = target.model, state.parameters, state.hyper
         structure, components = model.structure, model.components
         log_weights = model.weights.maximise(hyper and hyper.concentration, statistics.counts)
@@ -176,7 +194,7 @@ class EMStep(Algorithm):
             shares = self._even_counts(old, target)
             learned = hyper_modes.climb(structure, model.prior, hyper, old, old.alive, shares)
             conditional = conjugate.update(components, learned, statistics)
-            return conjugate.mode(components, conditional, new, shares is not None), learned
+            return conjugate.mode(components, conditional, new, shares is not None), learned, None
         counts, masses, means, scatter = statistics
         if components.fixed.means is not None:
             offsets = means - components.fixed.means
@@ -186,10 +204,13 @@ class EMStep(Algorithm):
         ridge = (
             1e-4 * self._least_variance(target) if components.ridge is None else components.ridge
         )
-        whitener = structure.whitener(
-            structure.pool(scatter) / sizes + structure.from_diagonal(ridge[None])
-        )
-        return components.held(new._replace(means=means, whitener=whitener)), None
+        covariances = structure.pool(scatter) / sizes + structure.from_diagonal(ridge[None])
+        if (constraint := state.constraint) is None:
+            whitener = structure.whitener(covariances)
+        else:
+            free = _free(target, old, covariances, counts)
+            constraint, whitener = constraint.improve(structure, free, old.whitener)
+        return components.held(new._replace(means=means, whitener=whitener)), None, constraint
 
     def _keep_dead(self, structure: Structure, old: Parameters, new: Parameters) -> Parameters:
         in_use = structure.expand(structure.any_in_group(old.alive))
@@ -244,3 +265,8 @@ class EMStep(Algorithm):
         )
         is_thin = ((is_below > 1) & parameters.alive[:, None]).any()
         return vanished | jnp.where(trusted, is_thin, starved)
+
+
+def _free(target: Target, like: Parameters, covariances: Array, counts: Array) -> Free:
+    scales = target.data.columns.units.scale
+    return Free.of(target.model.structure, covariances, counts, like.alive, scales)

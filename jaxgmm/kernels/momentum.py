@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgmm.kernels.algorithm import Info, Traits
 from jaxgmm.kernels.em import EMState, EMStep, Momentum, Status
+from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.structures import Structure
@@ -32,9 +33,15 @@ class MomentumEM(EMStep):
     def traits(self) -> Traits:
         return super().traits._replace(brief_rows=2**16)  # the search holds these to about a second
 
-    def init(self, key: random.Key, parameters: Parameters, target: Target) -> EMState:
+    def init(
+        self,
+        key: random.Key,
+        parameters: Parameters,
+        target: Target,
+        constraint: Constraint | None = None,
+    ) -> EMState:
         at_rest = Momentum(target.model.blank(), np.int32(0), np.False_)
-        return super().init(key, parameters, target)._replace(momentum=at_rest)
+        return super().init(key, parameters, target, constraint)._replace(momentum=at_rest)
 
     def step(
         self, key: random.Key, state: EMState, target: Target, arithmetic: Arithmetic

@@ -15,6 +15,7 @@ from jaxgmm.kernels.em import EMState, Update
 from jaxgmm.kernels.momentum import MomentumEM
 from jaxgmm.model import conjugate, hyper_modes, wishart
 from jaxgmm.model.conjugate import Conditional
+from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.standard_prior import Hyper
@@ -41,8 +42,14 @@ class Variational(MomentumEM):
     def traits(self) -> Traits:
         return super().traits._replace(needs=Needs(float64_cost=1e6, mixed_cost=1e7))
 
-    def init(self, key: random.Key, parameters: Parameters, target: Target) -> EMState:
-        state = super().init(key, parameters, target)
+    def init(
+        self,
+        key: random.Key,
+        parameters: Parameters,
+        target: Target,
+        constraint: Constraint | None = None,
+    ) -> EMState:
+        state = super().init(key, parameters, target, constraint)
         return state._replace(entropy=np.zeros((), parameters.means.dtype))
 
     def update(self, totals: Totals, state: EMState, target: Target) -> Update:

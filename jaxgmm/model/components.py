@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.family import Family
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import StandardPrior
@@ -38,6 +39,8 @@ class Components(NamedTuple):
     fixed: Fixed
     ridge: Float[Array, " D"] | None = None
     """What maximum likelihood adds to every variance."""
+    constraint: Constraint | None = None
+    """For the models that only maximum likelihood fits."""
 
     @property
     def given_prior(self) -> StandardPrior:
@@ -60,9 +63,12 @@ class Components(NamedTuple):
 
     def n_parameters(self, n_components: int) -> int:
         fixed, n_columns = self.fixed, self.size.n_columns
+        n_scales = self.structure.n_parameters(n_components, n_columns)
+        if self.constraint is not None:
+            n_scales = self.constraint.n_parameters(self.structure, n_components, n_columns)
         return (
             n_components * n_columns * (fixed.means is None)
-            + self.structure.n_parameters(n_components, n_columns) * (fixed.whitener is None)
+            + n_scales * (fixed.whitener is None)
             + self.family.n_parameters(n_components, fixed.family)
         )
 

@@ -77,7 +77,7 @@ class Matrices(ABC):
     def dense_covariance(self, whitener: Array, n_columns: int) -> Float[Array, "... D D"]: ...
 
     @abstractmethod
-    def covariance(self, whitener: NDArray) -> NDArray: ...
+    def covariance(self, whitener: Array) -> Array: ...
 
     @abstractmethod
     def least_ratio(self, whitener: NDArray, other: NDArray) -> Float[NDArray, "..."]:
@@ -156,7 +156,7 @@ class DenseMatrices(Matrices):
             return root @ np.swapaxes(root, -1, -2)
         return linalg.matmul(root, jnp.swapaxes(root, -1, -2))
 
-    def covariance(self, whitener: NDArray) -> NDArray:
+    def covariance(self, whitener: Array) -> Array:
         return self.dense_covariance(whitener, whitener.shape[-1])
 
     def least_ratio(self, whitener: NDArray, other: NDArray) -> NDArray:
@@ -219,7 +219,7 @@ class DiagonalMatrices(Matrices):
         variances = whitener[..., None] ** -2
         return variances * lift(np.eye(n_columns, dtype=whitener.dtype), variances)
 
-    def covariance(self, whitener: NDArray) -> NDArray:
+    def covariance(self, whitener: Array) -> Array:
         return whitener**-2
 
     def least_ratio(self, whitener: NDArray, other: NDArray) -> NDArray:

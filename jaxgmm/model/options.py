@@ -10,15 +10,16 @@ import numpy as np
 from jaxgmm.data.columns import Columns
 from jaxgmm.data.reading import in_column_order, part_in_column_order
 from jaxgmm.data.units import Units
-from jaxgmm.data.validation import as_choice, as_count, as_floats
+from jaxgmm.data.validation import as_count, as_floats
 from jaxgmm.model.components import Components, Fixed, Size
+from jaxgmm.model.covariance_types import CovarianceType, read_type
 from jaxgmm.model.families import family_type
 from jaxgmm.model.given import PARTS, read_parts
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import standard_parameters
 from jaxgmm.model.prior import Prior, check_shapes
 from jaxgmm.model.standard_prior import NO_CONCENTRATION, complete_prior, first_concentration
-from jaxgmm.model.structures import STRUCTURES, Structure
+from jaxgmm.model.structures import Structure
 from jaxgmm.model.unknown_count import UnknownCount
 from jaxgmm.model.weights import Dirichlet
 from jaxgmm.numerics.memory import require_memory
@@ -43,13 +44,20 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
-        as_choice(self.covariance_type, "covariance_type", STRUCTURES)
-        known = self._fixable
+        form, known = self.form, self._fixable
         if not isinstance(self.prior, Prior | None):
             hint = ' A NumPyro function needs method="hmc".' if callable(self.prior) else ""
             raise TypeError(f"prior must be a jaxgmm.Prior, not {self.prior!r}.{hint}")
         if not isinstance(self.fixed, Mapping | None) or not set(self.fixed or {}) <= set(known):
             raise ValueError(f"fixed must be a dict with any of {known}, not {self.fixed!r}.")
+        if not form.is_conjugate and (self.prior is not None or "scales" in self.fixed_parts):
+            cause = "takes no fixed covariances"
+            if self.prior is not None:
+                cause = "has no conjugate prior, so it takes no prior and cannot be sampled"
+            raise ValueError(
+                f"covariance_type={form.name!r} {cause}. Use {form.conjugate.name!r}, the nearest "
+                "model that contains it."
+            )
         if self.counts and self.fixed:
             raise ValueError("fixed needs one number of components, and not a range.")
         prior = self.prior
@@ -59,8 +67,12 @@ class Options:
             )
 
     @property
+    def form(self) -> CovarianceType:
+        return read_type(self.covariance_type)
+
+    @property
     def structure(self) -> Structure:
-        return STRUCTURES[self.covariance_type]
+        return self.form.structure
 
     @property
     def fixed_parts(self) -> dict[str, Any]:
@@ -131,7 +143,9 @@ class Options:
             weights = Dirichlet(first, 1 / first[0] if is_learned else None, held.log_weights)
             if self.counts:
                 weights = UnknownCount(first, None, None, np.isin(1 + spare, self.counts))
-        components = Components(size, structure, family, prior, fixed, self._ridge(units))
+        constraint = None if self.form.is_conjugate else self.form.constraint(count, size.n_columns)
+        ridge = self._ridge(units)
+        components = Components(size, structure, family, prior, fixed, ridge, constraint)
         # Components take their family's values along when they change places.
         own = [values for name, values in fixed.family.items() if name in kind.component_fields]
         pinned = range(count) if any(np.ptp(values) for values in own) else labelled

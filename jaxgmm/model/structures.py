@@ -1,4 +1,4 @@
-"""The four covariance structures: a form of matrix, and what shares it.
+"""The six conjugate covariance structures: a form of matrix, and what shares it.
 
 Shared axes are kept with length 1, so broadcasting does the rest.
 """
@@ -36,11 +36,15 @@ class Structure(Matrices):
 
     def of_columns(self) -> "Structure":
         """What some of the columns have, in whatever units."""
-        return self
+        return self._like(self.is_tied, False)
 
     def of_scaled_components(self) -> "Structure":
         """What is left when each component's covariance is multiplied by a number of its own."""
-        return self
+        return self._like(False, self.shares_scale)
+
+    def _like(self, is_tied: bool, shares_scale: bool) -> "Structure":
+        wanted = self.is_dense, is_tied, shares_scale
+        return next(s for s in _ALL if (s.is_dense, s.is_tied, s.shares_scale) == wanted)
 
     def n_variances(self, n_columns: int) -> int:
         """Diagonal entries of one covariance that can differ."""
@@ -48,7 +52,7 @@ class Structure(Matrices):
 
     def pool_components(self, values: Shaped[Array, "K ..."]) -> Shaped[Array, "G ..."]:
         """Add up what belongs to components that share a covariance."""
-        return values
+        return values.sum(0, keepdims=True) if self.is_tied else values
 
     def any_in_group(self, flags: Bool[Array, " K"]) -> Bool[Array, " G"]:
         return self.pool_components(flags.astype(np.int32)) > 0
@@ -89,14 +93,8 @@ class Tied(Full):
     name = "tied"
     is_tied = True
 
-    def pool_components(self, values: Array) -> Array:
-        return values.sum(0, keepdims=True)
-
     def apportion(self, scatter: Array, counts: Array) -> Array:
         return self.pool(scatter) * self.expand(counts / jnp.maximum(counts.sum(), 1e-30))
-
-    def of_scaled_components(self) -> Structure:
-        return Full()
 
 
 @jax.tree_util.register_static
@@ -118,8 +116,17 @@ class Spherical(Diagonal):
     def from_dense(self, dense: Array) -> Array:
         return self.average_columns(super().from_dense(dense))
 
-    def of_columns(self) -> Structure:
-        return Diagonal()
+
+@jax.tree_util.register_static
+class TiedDiagonal(Diagonal):
+    name = "EEI"
+    is_tied = True
 
 
-STRUCTURES: dict[str, Structure] = {s.name: s for s in (Full(), Tied(), Diagonal(), Spherical())}
+@jax.tree_util.register_static
+class TiedSpherical(Spherical):
+    name = "EII"
+    is_tied = True
+
+
+_ALL = Full(), Tied(), Diagonal(), Spherical(), TiedDiagonal(), TiedSpherical()

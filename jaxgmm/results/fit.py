@@ -42,6 +42,7 @@ class Fit(Mixture):
         ensemble: Ensemble,
         columns: tuple[str, ...] | None,
         *,
+        covariance_type: str,
         log_likelihood: float,
         history: NDArray,
         converged: bool,
@@ -53,6 +54,7 @@ class Fit(Mixture):
         runners_up: tuple["Fit", ...] = (),
     ) -> None:
         Distribution.__init__(self, ensemble, columns)
+        self.covariance_type = covariance_type
         self.log_likelihood, self.history = float(log_likelihood), history
         self.converged, self.n_parameters = bool(converged), int(n_parameters)
         self.n_rows, self.n_restarts = float(n_rows), int(n_restarts)
@@ -84,6 +86,7 @@ class Fit(Mixture):
             return cls(
                 ensemble.of_components(order),
                 run.table.names,
+                covariance_type=run.options.covariance_type,
                 log_likelihood=log_likelihood,
                 history=optimum.history + offset,
                 converged=optimum.converged,
@@ -100,10 +103,6 @@ class Fit(Mixture):
     @property
     def optima(self) -> list["Fit"]:
         return [self, *self._runners_up]
-
-    @property
-    def covariance_type(self) -> str:
-        return self._ensemble.structure.name
 
     @property
     def n_iter(self) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.table import NEUTRAL_EXTRAS, Table
 from jaxgmm.kernels.requirements import training_rows
+from jaxgmm.model.covariance_types import read_type
 from jaxgmm.model.options import Options
-from jaxgmm.model.structures import STRUCTURES
 from jaxgmm.results import archive, schema
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.migrations import migrate
@@ -55,7 +55,7 @@ def load(path: str | PathLike, *, prior: Callable | None = None) -> Any:
 
 def _ensemble(header: dict, tree: dict) -> Ensemble:
     return Ensemble(
-        STRUCTURES[header["covariance_type"]],
+        read_type(header["covariance_type"]).structure,
         schema.UNITS.restore(tree["units"]),
         schema.PARAMETERS.restore(tree["parameters"]),
     )
@@ -65,7 +65,7 @@ def _fit(header: dict, tree: dict, columns: tuple[str, ...] | None) -> Fit:
     def one(index: int, runners_up: tuple[Fit, ...] = ()) -> Fit:
         stored = tree["optima"][str(index)]
         facts = {name: header["optima"][index][name] for name in schema.OPTIMUM.entries}
-        ensemble = _ensemble(header, stored)
+        ensemble, facts["covariance_type"] = _ensemble(header, stored), header["covariance_type"]
         return Fit(ensemble, columns, history=stored["history"], runners_up=runners_up, **facts)
 
     return one(0, tuple(map(one, range(1, len(header["optima"])))))

@@ -67,7 +67,7 @@ class Posterior(Mixtures):
 
     @property
     def covariance_type(self) -> str:
-        return self._ensemble.structure.name
+        return self._run.options.covariance_type
 
     @property
     def thin(self) -> int:

@@ -40,7 +40,7 @@ def create_hmc_run(
     sweep = HMCSweep(n_warmup=n_warmup, **{name: checks[name](moves[name], name) for name in moves})
     if function is None:
         return Run.create(sweep, options, table, **placement)
-    if options.covariance_type != "full":
+    if options.form.name != "VVV":
         raise ValueError(
             "A prior function sets the covariances' form itself; leave covariance_type unset."
         )

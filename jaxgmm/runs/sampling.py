@@ -108,7 +108,7 @@ class Sampling:
             )
         else:
             starts = Starts(repeat(request.init, request.n_chains), None)
-        chains: tuple = random.subkeys(chain_key, request.n_chains), *starts
+        chains: tuple = random.subkeys(chain_key, request.n_chains), starts.parameters, starts.hyper
         if coordinates := prior_function(run):
             from jaxgmm.runs.hmc import start_inside
 

@@ -110,7 +110,7 @@ class Driver:
         return Checkpoint(states, keys, levels, np.int64(0))
 
     def _first_states(self, keys: NDArray, parameters: Parameters, more: tuple = ()) -> PyTree:
-        if not self.algorithm.traits.shares_first_state or self.owners is not None:
+        if not self.algorithm.shares_first_state(self.model) or self.owners is not None:
             return self.map(_first_state, (keys, parameters, more), self.algorithm)
         shared = self.algorithm.init(keys[0], take(parameters, 0), self._outline)
         return repeat(shared, len(keys))._replace(parameters=parameters)
@@ -155,7 +155,7 @@ class Driver:
             yield
 
     def _compile(self) -> None:
-        if self.algorithm.traits.shares_first_state and self.placement.axis is None:
+        if self.algorithm.shares_first_state(self.model) and self.placement.axis is None:
             keys = np.zeros((self.placement.group_size, 2), np.uint32)
             states = self._first_states(keys, repeat(self.target.model.blank(), len(keys)))
             self.loop(0).compile((states, keys), self.target, np.zeros(4, np.int32), np.float64(0))

@@ -138,8 +138,9 @@ class Run:
         return replace(self, model=model, n_dead=self.model.n_components - count)
 
     def conjugate_model(self) -> Model:
-        """For the search: under the user's `Prior`, or else the default one."""
-        options = replace(self.options, prior=self.options.prior or Prior(), reg_covar=None)
+        """For the search: under the user's `Prior`, or else the default one; and unconstrained."""
+        name, prior = self.options.form.conjugate.name, self.options.prior or Prior()
+        options = replace(self.options, covariance_type=name, prior=prior, reg_covar=None)
         model = options.build(self.columns, n_alive=self.n_alive)
         return model._replace(
             weights=model.weights.for_search(), exchangeable=self.model.exchangeable

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxgmm.kernels.em import EMState, Status
 from jaxgmm.kernels.seeding import seed_parameters
+from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.target import Target
@@ -19,10 +20,12 @@ from jaxgmm.shapes import Array, Float, Int, NDArray
 class Starts(NamedTuple):
     parameters: Parameters
     hyper: Hyper | None
+    constraint: Constraint | None = None
+    """If it is not the model's own."""
 
     @classmethod
     def of(cls, states: EMState) -> "Starts":
-        return cls(states.parameters, states.hyper)
+        return cls(states.parameters, states.hyper, states.constraint)
 
 
 class Limits(NamedTuple):

@@ -64,12 +64,14 @@ class HMCSweep(Sweep):
             "hmc",
             # Leapfrog steps are float64 anyway, so float32 is not worth a second compilation.
             Needs(mixed_size=np.inf),
-            shares_first_state=False,
             can_share_cores=self.function is None,  # its distributions may call LAPACK; see linalg
             row_cost=2,
             update_cost=52,
             launches=1000,
         )
+
+    def shares_first_state(self, model: Model) -> bool:
+        return False
 
     def init(
         self,
