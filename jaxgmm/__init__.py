@@ -7,6 +7,7 @@ from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api.calls import fit, sample
 from jaxgmm.api.kernels import EM, BlockedGibbs, CollapsedGibbs
 from jaxgmm.api.many import fit_many, sample_many
+from jaxgmm.api.ratio_test import likelihood_ratio_test
 from jaxgmm.api.selecting import evidence, select
 from jaxgmm.model.prior import Prior
 from jaxgmm.results.fit import Fit
@@ -30,6 +31,7 @@ __all__ = [
     "evidence",
     "fit",
     "fit_many",
+    "likelihood_ratio_test",
     "load",
     "sample",
     "sample_many",

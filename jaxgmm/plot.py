@@ -270,7 +270,7 @@ def n_components(post: Posterior, *, ax: Axes | None = None) -> Axes:
 
 
 def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
-    """Scores against the number of components, with bars of two standard errors.
+    """A line of scores against K for each covariance type, with bars of two errors.
 
     Parameters
     ----------
@@ -282,15 +282,19 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
     Axes
     """
     ax = ax or _new_axes()
-    for name in dict.fromkeys(c.covariance_type for c in result.candidates):
+    names = list(dict.fromkeys(c.covariance_type for c in result.candidates))
+    for place, name in enumerate(names):
         own = [c[1:4] for c in result.candidates if c.covariance_type == name]
         counts, scores, errors = np.transpose(own)
-        ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), marker="o", ms=4, label=name)
+        # There are ten colours, so many types take them in pairs.
+        colour, turn = divmod(place, 1 + (len(names) > 10))
+        style = f"C{colour}{('o-', 's--')[turn]}"
+        ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), fmt=style, ms=4, label=name)
     ax.plot(
         result.n_components, result.choice.score, "o", ms=12, mfc="none", color=_INK, label="best"
     )
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     _name_axes(ax, "components", CRITERIA[result.criterion].title)
     return ax
 

@@ -49,6 +49,8 @@ def log_marginal(x, labels, k, prior, covariance_type, rounding=0):
         "tied": [(scale, len(x), sum(scatters))],
         "diag": [([[scale[j, j]]], n, s[j : j + 1, j : j + 1]) for n, s in pairs for j in range(d)],
         "spherical": [([[np.trace(scale) / max(d, 1)]], n * d, np.trace(s)) for n, s in pairs],
+        "EEI": [([[scale[j, j]]], len(x), sum(scatters)[j : j + 1, j : j + 1]) for j in range(d)],
+        "EII": [([[np.trace(scale) / max(d, 1)]], len(x) * d, np.trace(sum(scatters)))],
     }[covariance_type]
     return total + sum(_log_wishart_ratio(prior.dof, np.array(b[0]), *b[1:]) for b in blocks)
 

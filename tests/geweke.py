@@ -37,7 +37,7 @@ def _draw_prior(rng, model):
     if prior.mean_precision_rate is not None:
         mean_precision = rng.gamma(0.5, 1 / prior.mean_precision_rate, shape)
     factors = None if prior.initial.factors is None else rng.gamma(2, 1 / 2, size)
-    groups = (N_COPIES, 1 if covariance_type == "tied" else N_COMPONENTS)
+    groups = (N_COPIES, 1 if covariance_type in ("tied", "EEI", "EII") else N_COMPONENTS)
     scales = scale[:, None] * (1 if factors is None else factors[..., None])
     if is_dense:
         # Bartlett's triangle for the precision, which is then factorised the other way round.

@@ -11,6 +11,7 @@ from scipy import special, stats
 DATA = Path(__file__).parent / "data"
 REFERENCES = json.loads((DATA / "references.json").read_text())
 COVARIANCE_TYPES = ["full", "tied", "diag", "spherical"]
+CONJUGATE_TYPES = [*COVARIANCE_TYPES, "EEI", "EII"]
 
 
 def load(file, columns=None):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    COVARIANCE_TYPES,
+    CONJUGATE_TYPES,
     REFERENCES,
     blobs,
     chain_densities,
@@ -23,7 +23,7 @@ from jaxgmm.runs.methods import METHODS
 RUN = {"n_chains": 256, "n_warmup": 100, "n_draws": 500}
 
 
-@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
+@pytest.mark.parametrize("covariance_type", slow_except("full", CONJUGATE_TYPES))
 def test_matches_enumeration(covariance_type):
     dtype = "float32"  # small runs elsewhere take float64
     post = gm.sample(
@@ -58,7 +58,7 @@ def test_enumeration_catches_stale_variances(monkeypatch):
     assert exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post) > 10
 
 
-@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
+@pytest.mark.parametrize("covariance_type", slow_except("full", CONJUGATE_TYPES))
 def test_geweke_with_the_learned_prior(covariance_type):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, covariance_type=covariance_type)) > 1e-4
 

@@ -2,7 +2,7 @@ import exact
 import geweke
 import numpy as np
 import pytest
-from helpers import blobs, z_scores
+from helpers import CONJUGATE_TYPES, blobs, z_scores
 
 import jaxgmm as gm
 from jaxgmm.kernels import collapsed_sweep
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 RUN = {"method": "collapsed", "n_chains": 256, "n_warmup": 50, "n_draws": 300}
 
 
-@pytest.mark.parametrize("covariance_type", ["full", "tied", "diag", "spherical"])
+@pytest.mark.parametrize("covariance_type", CONJUGATE_TYPES)
 def test_matches_enumeration(covariance_type):
     post = gm.sample(
         exact.X, 3, covariance_type=covariance_type, prior=exact.PRIOR, dtype="float32", **RUN

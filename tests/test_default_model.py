@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 import untidy
-from helpers import COVARIANCE_TYPES, slow_except, z_scores
+from helpers import CONJUGATE_TYPES, slow_except, z_scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
@@ -39,7 +39,7 @@ def intervals_under_a_stated_scale(monkeypatch):
 
 @pytest.mark.usefixtures("intervals_under_a_stated_scale")
 @pytest.mark.parametrize("method", slow_except("blocked", ["blocked", "collapsed"]))
-@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
+@pytest.mark.parametrize("covariance_type", slow_except("full", CONJUGATE_TYPES))
 def test_intervals_match_enumeration(method, covariance_type):
     post = gm.sample(WHOLE, 3, method=method, covariance_type=covariance_type, prior=TIGHT, **RUN)
     model = WHOLE, 3, TIGHT, covariance_type

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
-from helpers import REFERENCES, blobs, chain_densities, z_scores
+from helpers import CONJUGATE_TYPES, REFERENCES, blobs, chain_densities, z_scores
 from numpyro import distributions as dist
 
 import jaxgmm as gm
@@ -27,7 +27,7 @@ def assert_matches(post, reference):
 
 
 @some_divergences
-@pytest.mark.parametrize("covariance_type", ["full", "tied", "diag", "spherical"])
+@pytest.mark.parametrize("covariance_type", CONJUGATE_TYPES)
 def test_matches_enumeration(covariance_type):
     post = gm.sample(exact.X, 2, covariance_type=covariance_type, prior=exact.PRIOR, **RUN)
     assert exact.Enumeration(exact.X, 2, exact.PRIOR, covariance_type).worst_z(post) < 4.5

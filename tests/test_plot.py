@@ -48,7 +48,7 @@ def test_pairs_traces_and_coclustering(post):
 
 
 def test_selection():
-    result = gm.select(FRAME, [1, 2])
+    result = gm.select(FRAME, [1, 2], covariance_type="full")
     ax = drawn(gm.plot.selection(result, ax=Figure().subplots()))
     np.testing.assert_allclose(ax.lines[0].get_ydata(), list(result.scores.values()))
 

@@ -160,7 +160,9 @@ def test_a_sparse_prior_keeps_two_clusters_in_ten_columns():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 2])
 def test_a_choice_within_the_searchs_error_is_not_settled(seed):
-    assert not gm.select(load("gvhd_pos.csv"), range(9, 17), seed=seed).settled
+    assert not gm.select(
+        load("gvhd_pos.csv"), range(9, 17), covariance_type="full", seed=seed
+    ).settled
 
 
 @pytest.mark.slow

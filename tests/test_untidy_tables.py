@@ -178,6 +178,9 @@ def test_a_copy_does_not_decide_the_clusters_under_diagonal_covariances():
 
 def test_redundant_columns_do_not_move_the_differences_of_bic():
     x, _ = untidy._two_clusters(np.random.default_rng(0), 1, gap=3)
-    narrow, wide = (gm.select(y, [1, 2]) for y in (x, np.column_stack([x, 0 * x, 2 * x])))
+    narrow, wide = (
+        gm.select(y, [1, 2], covariance_type="full")
+        for y in (x, np.column_stack([x, 0 * x, 2 * x]))
+    )
     assert wide.n_components == 2 and wide.choice.regularised
     assert wide.scores[1] - wide.scores[2] == pytest.approx(narrow.scores[1] - narrow.scores[2])

@@ -1,11 +1,17 @@
-"""Per-row scores by which models are compared."""
+"""Scores by which models are compared."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import entr, logsumexp
 
 from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.analysis.evaluation import evaluate
 from jaxgmm.data.table import Table
+from jaxgmm.model.parameters import Parameters
+from jaxgmm.runtime.run import Run
 from jaxgmm.shapes import Float, NDArray
 
 
@@ -33,14 +39,95 @@ def leave_one_out(ensemble: Ensemble, table: Table) -> Float[NDArray, " N"]:
     return np.concatenate(scores)
 
 
-def classification_entropy(ensemble: Ensemble, table: Table) -> float:
-    entropies = entr(prediction.memberships(ensemble, table.values)).sum(1)
+class Classes(NamedTuple):
+    entropy: float
+    """Of the memberships, summed over the rows."""
+    smallest: float
+    """The least share of the rows for which any one component is the likeliest."""
+
+
+def classes(ensemble: Ensemble, table: Table) -> list[Classes]:
+    """For each member of a flat ensemble."""
+    size, n_sources = ensemble.size, ensemble.n_sources
+    entropies, sizes = np.zeros(size), np.zeros((size, n_sources))
+    for members, rows, values in evaluate(prediction.EACH_CLASS, ensemble, table.values):
+        weights = np.ones(len(values)) if table.weights is None else table.weights[rows]
+        for member, (entropy, label) in zip(members, np.moveaxis(values, 0, -1), strict=False):
+            entropies[member] += weights @ entropy
+            sizes[member] += np.bincount(label.astype(int), weights, n_sources)
+    alive = ensemble.parameters.alive
+    smallest = (
+        np.min(sizes[:, : alive.shape[1]], 1, where=alive, initial=np.inf) / table.total_weight
+    )
+    return list(map(Classes, entropies.tolist(), smallest.tolist()))
+
+
+class Indices(NamedTuple):
+    """What a paper reports of a fit. Lower criteria are better."""
+
+    log_likelihood: float
+    n_parameters: int
+    aic: float
+    bic: float
+    sabic: float
+    """BIC with Sclove's adjusted sample size, ``(N + 2) / 24``."""
+    icl: float
+    entropy: float
+    """From 0, where memberships say nothing, to 1, where they are certain."""
+    smallest_class: float
+
+    @classmethod
+    def of(
+        cls, log_likelihood: float, n_parameters: int, n_rows: float, n_classes: int, own: Classes
+    ) -> "Indices":
+        prices = 2, math.log(n_rows), math.log((n_rows + 2) / 24)
+        aic, bic, sabic = (price * n_parameters - 2 * float(log_likelihood) for price in prices)
+        clarity = certainty(own.entropy, n_rows, n_classes), own.smallest
+        return cls(
+            float(log_likelihood), n_parameters, aic, bic, sabic, bic + 2 * own.entropy, *clarity
+        )
+
+
+def certainty(entropy: float, n_rows: float, n_classes: int) -> float:
+    """Latent class analysis calls this the entropy."""
+    return float(1 - entropy / n_rows / math.log(max(n_classes, 2)))
+
+
+class Classification(NamedTuple):
+    """Rows by their likeliest source: each component, and lastly any noise."""
+
+    counts: Float[NDArray, " sources"]
+    probabilities: Float[NDArray, "sources sources"]
+    """The mean memberships of each class's rows; NaN for a class that has none."""
+    entropy: float
+    """From 0, where memberships say nothing, to 1, where they are certain."""
+
+    @classmethod
+    def of(
+        cls, memberships: Float[NDArray, "N sources"], weights: Float[NDArray, " N"]
+    ) -> "Classification":
+        labels, size = memberships.argmax(1), memberships.shape[1]
+        counts = np.bincount(labels, weights, size)
+        sums = np.transpose([np.bincount(labels, weights * own, size) for own in memberships.T])
+        means = sums / np.where(counts > 0, counts, np.nan)[:, None]
+        return cls(
+            counts, means, certainty((weights @ entr(memberships)).sum(), weights.sum(), size)
+        )
+
+
+def known_memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N sources"]:
+    """A row with a label is certain."""
+    memberships = prediction.memberships(ensemble, table.values)
     if table.labels is not None:
-        entropies[table.labels >= 0] = 0
-    return float(np.average(entropies, weights=table.weights) * table.total_weight)
+        memberships[table.labels >= 0] = np.eye(ensemble.n_sources)[table.labels[table.labels >= 0]]
+    return memberships
 
 
-def total_log_likelihood(ensemble: Ensemble, table: Table) -> float:
-    """Of one mixture."""
+def whole_log_likelihood(run: Run, parameters: Parameters) -> float:
+    """Of all columns. Only for Gaussians is the density of redundant ones a factor of its own."""
+    ensemble, table = (
+        Ensemble.of_run(run, parameters).widened(run.redundant),
+        run.table.informative(),
+    )
     logs = pointwise_log_likelihood(ensemble, table)[0]
     return float(np.average(logs, weights=table.weights) * table.total_weight)

@@ -12,6 +12,7 @@ from jaxgmm.data.table import Table
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import pieces
+from jaxgmm.numerics.special import plain_log
 from jaxgmm.rows.allocation import Drawn
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.predictive_scores import make_predictive_scorer, score_predictive
@@ -118,8 +119,15 @@ def _probabilities(structure: Structure, scorer: Scorer, block: Block) -> Array:
     return _scores(structure, scorer, block).probabilities
 
 
+def _entropy_and_class(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "2 B"]:
+    shares = _probabilities(structure, scorer, block)
+    entropy = -(shares * plain_log(jnp.maximum(shares, 1e-300))).sum(0)
+    return jnp.stack([entropy, shares.argmax(0).astype(entropy.dtype)])
+
+
 _DENSITY = Query(make_scorer, _scores, _add_densities)
 _PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
 _MEMBERSHIP = Query(make_scorer, _probabilities, add_members)
 _EACH_DENSITY = Query(make_scorer, _log_densities, keep_members)
 _EACH_MEMBERSHIP = Query(make_scorer, _probabilities, keep_members)
+EACH_CLASS = Query(make_scorer, _entropy_and_class, keep_members)

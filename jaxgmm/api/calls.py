@@ -68,7 +68,8 @@ def fit(
     x : array, list, DataFrame or Series of shape (N, D) or (N,)
         NaN marks a value that is missing at random.
     n_components : int
-    covariance_type : {"full", "tied", "diag", "spherical"}
+    covariance_type : {"full", "tied", "diag", "spherical"}, or one of mclust's 14 names
+        Those run from "EII" to "VVV". Only EII, VII, EEI, VVI, EEE and VVV take a prior.
     family : {"gaussian", "t"}
         Student-t components have heavy tails, with degrees of freedom estimated for each.
     noise : bool
@@ -127,9 +128,9 @@ def fit(
     key, table = as_key(seed), read_training_table(x, sample_weight, labels, options.n_components)
     run = Run.create(em, options, table, read_dtype(dtype), read_devices(devices))
     fitting = Fitting(run, key, plan, max_iter, tol)
-    with showing(progress):
+    with showing(progress), run.borrowing_rows():
         fitted = run_alone(fitting.work(None if init is None else run.read_start(init)))
-        best = Fit.from_optima(run, fitted.optima, keeps_order=init is not None)
+        best = Fit.from_optima(fitting, fitted.optima, keeps_order=init is not None)
     if tol > 0 and not best.converged:
         message = f"EM was still improving after max_iter={max_iter} steps; raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -62,14 +62,14 @@ def fit_many(
     )
 
     def prepare(table: Table) -> Fitting:
-        run = Run.create(em, options, table, read_dtype(dtype))
+        run = Run.create(em, options, table.copy(), read_dtype(dtype))
         return Fitting(run, key, plan, max_iter, tol)
 
     fittings = _for_each(prepare, _read_tables(data_sets))
     fittings[0].require_possible(len(fittings))
     with showing(progress):
         results = run_together([fitting.work() for fitting in fittings])
-        fits = [Fit.from_optima(f.run, r.optima) for f, r in zip(fittings, results, strict=True)]
+        fits = [Fit.from_optima(f, r.optima) for f, r in zip(fittings, results, strict=True)]
     if tol > 0:
         _warn_of(
             [i for i, fit in enumerate(fits) if not fit.converged],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.api import comparisons
+from jaxgmm.api import comparisons, ranking
 from jaxgmm.api.calls import read_policy, sample
 from jaxgmm.data.reading import read_training_table
 from jaxgmm.data.table import Table
@@ -14,6 +14,7 @@ from jaxgmm.data.validation import as_choice, as_count, as_key
 from jaxgmm.kernels.blocked import BlockedSweep
 from jaxgmm.kernels.collapsed import CollapsedSweep
 from jaxgmm.kernels.momentum import MomentumEM
+from jaxgmm.model.covariance_types import distinct_names, read_type
 from jaxgmm.model.families import family_type
 from jaxgmm.model.options import Options, read_counts
 from jaxgmm.model.prior import Prior
@@ -28,7 +29,7 @@ def select(
     n_components: Iterable[int],
     *,
     criterion: str = "bic",
-    covariance_type: str | Sequence[str] = "full",
+    covariance_type: str | Sequence[str] | None = None,
     family: str = "gaussian",
     noise: bool = False,
     prior: Prior | None = None,
@@ -38,7 +39,7 @@ def select(
     seed: Any = 0,
     progress: bool | None = None,
 ) -> Selection:
-    """Compare numbers of components, and covariance types if several are given.
+    """Compare numbers of components, and covariance types.
 
     Parameters
     ----------
@@ -49,7 +50,9 @@ def select(
     criterion : {"bic", "icl", "loo", "evidence"}
         The first two score EM's optimum, and lower is better. The others are the leave-one-out log
         density and the log marginal likelihood, and higher is better.
-    covariance_type : str or sequence of str
+    covariance_type : str or sequence of str, optional
+        By default, BIC and ICL without a prior screen all 14 types, and search only those models
+        that have a chance. Otherwise the default is "full". Types that are named are all searched.
     n_init : int, optional
         For BIC and ICL: restarts for each model.
 
@@ -60,13 +63,6 @@ def select(
     as_choice(criterion, "criterion", CRITERIA)
     if not (counts := read_counts(n_components)[1]):
         raise ValueError("n_components must list the counts to compare, such as range(1, 9).")
-    types = (
-        [covariance_type]
-        if isinstance(covariance_type, str)
-        else list(dict.fromkeys(covariance_type))
-    )
-    if not types:
-        raise ValueError("covariance_type lists no type.")
     if isinstance(prior, Prior) and (np.ndim(prior.concentration) or np.ndim(prior.mean) > 1):
         raise ValueError("To serve every K, the prior must have one concentration and one mean.")
     sweep = {"loo": BlockedSweep(), "evidence": CollapsedSweep()}.get(criterion)
@@ -76,17 +72,21 @@ def select(
         raise ValueError('n_init applies only to criterion="bic" and "icl".')
     plan = read_policy(effort, n_init)
     key, table = as_key(seed), read_training_table(x, sample_weight, None, counts[-1])
-    table = _evidence_rows(table) if criterion == "evidence" else table
+    table = _evidence_rows(table) if criterion == "evidence" else table.copy()
     # Every model has the largest count's shape, with its spare components switched off.
     own_prior = Prior() if prior is None and sweep else prior
     options = partial(Options, counts[-1], family=family, noise=noise, prior=own_prior)
-    widest = [
-        Run.create(sweep or MomentumEM(), options(covariance_type=name), table) for name in types
-    ]
-    runs = [run.with_alive(count) for run in widest for count in counts]
+    screens = covariance_type is None and own_prior is None
+    types = distinct_names(*table.values.shape) if screens else _listed(covariance_type)
+    by_free_type = {options(covariance_type=name).form.free: name for name in types}
+    widest = {
+        free: Run.create(sweep or MomentumEM(), options(covariance_type=name), table)
+        for free, name in by_free_type.items()
+    }
+    runs = [widest[read_type(name).free].with_alive(k, name) for name in types for k in counts]
     with showing(progress):
         if sweep is None:
-            return comparisons.by_optimum(criterion, runs, key, plan)
+            return ranking.by_optimum(criterion, runs, key, plan, screens)
         scores, errors = (
             comparisons.by_leaving_out(runs, key, plan)
             if criterion == "loo"
@@ -145,6 +145,14 @@ def evidence(
     n_particles = None if n_particles is None else as_count(n_particles, "n_particles", 16)
     with showing(progress):
         return estimate_evidence(run, key, n_particles)
+
+
+def _listed(covariance_type: Any) -> list[str]:
+    names = "full" if covariance_type is None else covariance_type
+    names = names if np.iterable(names) and not isinstance(names, str) else [names]
+    if not (by_type := {read_type(name): name for name in names}):
+        raise ValueError("covariance_type lists no type.")
+    return list(by_type.values())
 
 
 def _evidence_rows(table: Table) -> Table:

@@ -9,8 +9,8 @@ from jaxgmm.numerics.arrays import pieces
 from jaxgmm.shapes import Float, NDArray
 
 
-def coreset_size(n_components: int, width: int) -> int:
-    return max(4096, 8 * n_components * (width + 1))
+def coreset_size(n_components: int, width: int, least: int = 4096) -> int:
+    return max(least, 8 * n_components * (width + 1))
 
 
 def draw_coreset(table: Table, size: int, units: Units, key: random.Key) -> Table:

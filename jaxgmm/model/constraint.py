@@ -30,8 +30,7 @@ class Constraint(NamedTuple):
     """As rows, in the data's units. None if they are the columns, or go with the shape."""
 
     def n_parameters(self, structure: Structure, n_components: int, n_columns: int) -> int:
-        n_angles = structure.is_dense * n_columns * (n_columns - 1) // 2
-        sizes = 1, structure.n_variances(n_columns) - 1, n_angles
+        sizes = structure.part_sizes(n_columns)
         return sum(n * (1 if s else n_components) for n, s in zip(sizes, self[:3], strict=True))
 
     def improve(

@@ -169,6 +169,10 @@ class Family:
         """EM's step, and the rise that it gives to the objective."""
         return self, 0.0
 
+    def slopes(self, sums: dict[str, Array], counts: Float[Array, " K"]) -> dict[str, Array]:
+        """Of the log-likelihood, for each of the `estimated_fields`."""
+        return {}
+
     def log_prior(self, alive: Bool[Array, " K"]) -> Array:
         """Up to a constant."""
         return 0.0

@@ -108,6 +108,10 @@ class Noisy(Family):
         gain += own * jnp.log(new / old) + rest * (jnp.log1p(-new) - jnp.log1p(-old))
         return replace(family, noise_weight=new), gain
 
+    def slopes(self, sums: dict[str, Array], counts: Float[Array, " K"]) -> dict[str, Array]:
+        own = sums["noise_count"] / self.noise_weight - counts.sum() / (1 - self.noise_weight)
+        return super().slopes(sums, counts) | {"noise_weight": own}
+
     def draw(self, key: random.Key, sums: dict[str, Array], counts: Float[Array, " K"]) -> Self:
         shapes = 1 + jnp.stack([sums["noise_count"], counts.sum()])
         logs, _, _ = random.variates(random.sibling_key(key, random.Sibling.NOISE), shapes, 0)

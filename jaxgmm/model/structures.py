@@ -31,8 +31,11 @@ class Structure(Matrices):
         return 1 if self.is_tied else n_components
 
     def n_parameters(self, n_components: int, n_columns: int) -> int:
-        each = self.n_variances(n_columns) * (self.width(n_columns) + 1) // 2
-        return self.n_groups(n_components) * each
+        return self.n_groups(n_components) * sum(self.part_sizes(n_columns))
+
+    def part_sizes(self, n_columns: int) -> tuple[int, int, int]:
+        """The parameters in one covariance's volume, shape and orientation."""
+        return 1, self.n_variances(n_columns) - 1, n_columns * (self.width(n_columns) - 1) // 2
 
     def of_columns(self) -> "Structure":
         """What some of the columns have, in whatever units."""

@@ -116,6 +116,9 @@ class StudentT(Family):
         step = scale.position(new) - here
         return replace(self, degrees_of_freedom=new), (step * (slope + bend * step / 2)).sum()
 
+    def slopes(self, sums: dict[str, Array], counts: Float[Array, " K"]) -> dict[str, Array]:
+        return {"degrees_of_freedom": sums["slope"]}
+
     def log_prior(self, alive: Bool[Array, " K"]) -> Array:
         return jnp.where(alive, _log_prior(self.degrees_of_freedom), 0).sum()
 

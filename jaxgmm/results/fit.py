@@ -1,5 +1,6 @@
 """The result of EM."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,19 @@ import numpy as np
 from jaxgmm.analysis import criteria
 from jaxgmm.analysis.alignment import usual_order
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.analysis.merging import merge
+from jaxgmm.analysis.uncertainty import Uncertainty
+from jaxgmm.data.table import Table
+from jaxgmm.data.validation import as_choice, as_count, as_key, as_number
 from jaxgmm.results import schema, text
 from jaxgmm.results.distribution import Distribution
+from jaxgmm.results.fit_summary import FitSummary, StandardErrors, estimates
+from jaxgmm.results.merging import Merging
 from jaxgmm.results.mixture import Mixture
-from jaxgmm.runs.fitting import Optimum
-from jaxgmm.runtime.run import Run, too_little_weight
-from jaxgmm.shapes import NDArray
+from jaxgmm.runs.fitting import Fitting, Optimum
+from jaxgmm.runtime.progress import showing
+from jaxgmm.runtime.run import too_little_weight
+from jaxgmm.shapes import Float, NDArray
 
 
 class Fit(Mixture):
@@ -36,6 +44,8 @@ class Fit(Mixture):
     """
 
     kind = "fit"
+    _source: tuple[Fitting, Optimum] | None = None
+    """The rows and options, and the estimate in the components' final order. No file holds them."""
 
     def __init__(
         self,
@@ -62,7 +72,10 @@ class Fit(Mixture):
         self._runners_up = runners_up
 
     @classmethod
-    def from_optima(cls, run: Run, optima: list[Optimum], keeps_order: bool = False) -> "Fit":
+    def from_optima(
+        cls, fitting: Fitting, optima: list[Optimum], keeps_order: bool = False
+    ) -> "Fit":
+        run, fitting = fitting.run, replace(fitting, needs_bound=False, searches=None, hint=None)
         size, offset, exchangeable = run.n_alive, run.log_likelihood_offset, run.model.exchangeable
         exchangeable = (
             np.arange(size)
@@ -79,11 +92,8 @@ class Fit(Mixture):
             )
             log_likelihood = optimum.log_likelihood + offset
             if run.redundant is not None and not ensemble.parameters.family.is_conjugate:
-                # Only for Gaussians is the density of the redundant columns a factor of its own.
-                log_likelihood = criteria.total_log_likelihood(
-                    ensemble.of_components(order), run.table.informative()
-                )
-            return cls(
+                log_likelihood = criteria.whole_log_likelihood(run, optimum.parameters)
+            fit = cls(
                 ensemble.of_components(order),
                 run.table.names,
                 covariance_type=run.options.covariance_type,
@@ -97,6 +107,9 @@ class Fit(Mixture):
                 weights_are_counts=run.has_enough_weight,
                 runners_up=runners_up,
             )
+            ordered = optimum.parameters.of_components(order)
+            fit._source = fitting, optimum._replace(parameters=ordered)
+            return fit
 
         return one(optima[0], tuple(map(one, optima[1:])))
 
@@ -118,6 +131,119 @@ class Fit(Mixture):
         """Akaike information criterion; lower is better."""
         return self._criterion("AIC", 2)
 
+    def standard_errors(
+        self,
+        method: str | None = None,
+        *,
+        n_replicates: int = 500,
+        seed: Any = 0,
+        progress: bool | None = None,
+    ) -> StandardErrors:
+        """Standard errors of the weights, means, covariances and any other parameters.
+
+        Parameters
+        ----------
+        method : {"information", "bootstrap"}, optional
+            By default, the observed information at a plain maximum of the likelihood, and
+            otherwise the bootstrap. That resamples the rows, applies the same estimator from this
+            fit onwards, and aligns the components with these.
+        n_replicates, seed
+            For the bootstrap.
+        progress : bool, optional
+
+        Returns
+        -------
+        StandardErrors
+        """
+        with showing(progress):
+            return StandardErrors(self._uncertainty(method, n_replicates, seed))
+
+    def summary(
+        self,
+        method: str | None = None,
+        *,
+        level: float = 0.95,
+        n_replicates: int = 500,
+        seed: Any = 0,
+        progress: bool | None = None,
+    ) -> FitSummary:
+        """Estimates with standard errors and confidence intervals, and a classification table.
+
+        Parameters
+        ----------
+        method, n_replicates, seed, progress
+            As for `standard_errors`.
+        level : float
+
+        Returns
+        -------
+        FitSummary
+        """
+        level = as_number(level, "level", 0, 1)
+        with showing(progress):
+            uncertainty = self._uncertainty(method, n_replicates, seed)
+            rows = estimates(self._ensemble, uncertainty, self.column_labels, level)
+            table = criteria.Classification.of(*self._memberships(None))
+        note = "Standard errors are from the observed information."
+        if uncertainty.method == "bootstrap":
+            note = (
+                f"Standard errors and percentiles are from {n_replicates:,} bootstrap replicates."
+            )
+        classes = [*map(str, range(self.n_components)), "noise"][: len(table.counts)]
+        return FitSummary(self._title(), rows, level, tuple(classes), table, note)
+
+    def merge_components(self, x: Any = None) -> Merging:
+        """Join components into clusters by entropy, for clusters that are not Gaussian.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series of shape (N, D), optional
+            By default, the fitted rows.
+
+        Returns
+        -------
+        Merging
+        """
+        with showing():
+            return Merging(self, merge(*self._memberships(x), self.n_components))
+
+    def _memberships(self, x: Any) -> tuple[Float[NDArray, "N sources"], Float[NDArray, " N"]]:
+        """With the rows' weights."""
+        table = self._fitting().run.table if x is None else Table(self.read_rows(x))
+        table = table.take(~table.missing.all(1))
+        weights = np.ones(len(table.values)) if table.weights is None else table.weights
+        return criteria.known_memberships(self._ensemble, table), weights
+
+    def _fitting(self) -> Fitting:
+        if self._source is None:
+            raise ValueError(
+                "A saved fit holds no rows. Fit them again from it, with the same options: "
+                f"gm.fit(x, {self.n_components}, init=fit, ...)."
+            )
+        return replace(self._source[0], run=self._source[0].run.without_dead())
+
+    def _uncertainty(self, method: str | None, n_replicates: int, seed: Any) -> Uncertainty:
+        if method is not None:
+            as_choice(method, "method", dict.fromkeys(["information", "bootstrap"]))
+        n_replicates, key, fitting = (
+            as_count(n_replicates, "n_replicates", 2),
+            as_key(seed),
+            self._fitting(),
+        )
+        assert self._source is not None
+        run, optimum, found = fitting.run, self._source[1], None
+        run.require_enough_weight("standard errors")
+        is_plain = not (self.regularised or run.options.prior) and run.options.reg_covar is None
+        if is_plain and method != "bootstrap":
+            found = Uncertainty.by_information(run, optimum)
+        if found is None and method == "information":
+            cause = "at no maximum of the likelihood" if is_plain else "regularised"
+            raise ValueError(
+                f"This fit is {cause}, so the observed information does not give its errors. "
+                'Use method="bootstrap".'
+            )
+        return found or Uncertainty.by_bootstrap(fitting, optimum, n_replicates, key)
+
     def _criterion(self, name: str, price: float) -> float:
         if not self._weights_are_counts:
             raise ValueError(too_little_weight(self.n_rows, name))
@@ -129,6 +255,9 @@ class Fit(Mixture):
         return {"covariance_type": self.covariance_type, "optima": facts}, {"optima": arrays}
 
     def __repr__(self) -> str:
+        return f"{self._title()}\n{self._table()}"
+
+    def _title(self) -> str:
         facts = [f"log-likelihood {self.log_likelihood:.3f}"]
         if self._weights_are_counts:
             facts.append(f"BIC {self.bic:.3f}")
@@ -141,5 +270,5 @@ class Fit(Mixture):
         return (
             f"Fit: {self._size()}, "
             f"{self.covariance_type} covariances, {self.n_rows:,.10g} rows\n"
-            + "\n".join([", ".join(facts), *[note] * self.regularised, self._table()])
+            + "\n".join([", ".join(facts), *[note] * self.regularised])
         )

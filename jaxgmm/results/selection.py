@@ -1,13 +1,17 @@
 """A comparison of models."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgmm.analysis.criteria import Indices
+from jaxgmm.model.covariance_types import read_type
 from jaxgmm.results import text
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.posterior import Posterior
+
+_MOST_SHOWN, _BEST_SHOWN = 40, 10
 
 
 class Criterion(NamedTuple):
@@ -37,6 +41,8 @@ class Candidate(NamedTuple):
     better a score another search might well find."""
     regularised: bool = False
     """Whether maximum likelihood had no sound optimum, so that BIC says little."""
+    indices: Indices | None = None
+    """For BIC and ICL."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,12 +53,15 @@ class Selection:
     ----------
     n_components, covariance_type
         The choice.
+    conjugate_type : str
+        The chosen type if it can be sampled, and otherwise the nearest that contains it and can.
     best : Fit or Posterior
         The chosen model: a `Fit` for BIC and ICL, a `Posterior` otherwise.
     scores, errors : dict
         By number of components, for the chosen covariance type.
     candidates : list
-        Every model's `covariance_type`, `n_components`, `score`, `error` and `regularised`.
+        Every model's `covariance_type`, `n_components`, `score`, `error`, `regularised` and
+        `indices`.
     settled : bool
         Whether the data clearly favour the choice.
     """
@@ -71,6 +80,11 @@ class Selection:
     @property
     def covariance_type(self) -> str:
         return self.choice.covariance_type
+
+    @property
+    def conjugate_type(self) -> str:
+        form = read_type(self.covariance_type)
+        return self.covariance_type if form.is_conjugate else form.conjugate.name
 
     @property
     def scores(self) -> dict[int, float]:
@@ -118,25 +132,54 @@ class Selection:
         if self.rivals:
             verdict = (
                 f"The data do not settle the question: {named(self.choice)} scores best, "
-                f"but not clearly better than {', '.join(map(named, self.rivals))}."
+                f"but not clearly better than {text.listing(list(map(named, self.rivals)), 8)}."
             )
         if len(self.scores) > 1 and self.n_components == max(self.scores):
             verdict += " It is the largest K tried, so a larger one may score better still."
         if any(np.isnan(c.score) for c in self.candidates):
-            verdict += " Where no score is shown, there are more components than rows."
+            verdict += " A model without a score has too few rows, or showed no sound optimum."
         if any(c.regularised for c in self.candidates):
             verdict += " Regularised fits are judged by their posterior mass, not by their score."
         return verdict
+
+    def to_frame(self) -> Any:
+        """A DataFrame with a row for each model. It needs pandas.
+
+        Returns
+        -------
+        DataFrame
+            The columns are `covariance_type`, `n_components`, `score`, `error`, `regularised` and
+            `best`. BIC and ICL add `log_likelihood`, `n_parameters`, `aic`, `bic`, `sabic`, `icl`,
+            `entropy` (1 where memberships are certain) and `smallest_class` (a share of the rows).
+        """
+        import pandas as pd
+
+        def row(c: Candidate) -> dict[str, Any]:
+            model = {"covariance_type": c.covariance_type, "n_components": c.n_components}
+            scores = {"score": c.score, "error": c.error, "regularised": c.regularised}
+            indices = c.indices._asdict() if c.indices else {}
+            return {**model, **indices, **scores, "best": c is self.choice}
+
+        return pd.DataFrame(map(row, self.candidates))
 
     def __repr__(self) -> str:
         return f"{self._title()}\n\n{text.table(*self._cells())}\n\n{self.verdict}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{self._title()}</p>{text.html_table(*self._cells())}<p>{self.verdict}</p>"
+        return text.html_page([self._title(), self._cells(), self.verdict])
 
     def _title(self) -> str:
         title, sign, _ = CRITERIA[self.criterion]
-        return f"Selection by {title} ({'higher' if sign > 0 else 'lower'} is better)"
+        title = f"Selection by {title} ({'higher' if sign > 0 else 'lower'} is better)"
+        if (shown := len(self._shown())) < len(self.candidates):
+            title += f": the best {shown} of {len(self.candidates):,} models; to_frame() has all"
+        return title
+
+    def _shown(self) -> list[Candidate]:
+        if len(self.candidates) <= _MOST_SHOWN:
+            return self.candidates
+        order = np.lexsort(np.array([self.lags, [c is not self.choice for c in self.candidates]]))
+        return [self.candidates[position] for position in order[:_BEST_SHOWN]]
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:
         rows = [
@@ -146,6 +189,6 @@ class Selection:
                 for v in (c.score, c.score - self.choice.score, c.error)
             ]
             + [", ".join(["best"] * (c is self.choice) + ["regularised"] * c.regularised)]
-            for c in self.candidates
+            for c in self._shown()
         ]
         return ["covariances", "K", "score", "difference", "error", ""], rows

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from html import escape
 from itertools import compress, islice
 from typing import NamedTuple
 
@@ -61,11 +60,7 @@ class Summary(Mapping[str, Row]):
         return f"{self.title}\n\n{text.table(*self._cells())}\n\n{paragraphs}"
 
     def _repr_html_(self) -> str:
-        paragraphs = "".join(f"<p>{escape(note)}</p>" for note in self._paragraphs())
-        title = escape(self.title).replace("\n", "<br>")
-        # The classes keep MathJax from reading dollar signs in column names.
-        body = f"<p>{title}</p>{text.html_table(*self._cells())}{paragraphs}"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+        return text.html_page([self.title, self._cells(), *self._paragraphs()])
 
     def _paragraphs(self) -> list[str]:
         hidden = len(self.rows) - _SHOWN_ROWS

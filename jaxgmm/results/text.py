@@ -38,6 +38,18 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
+def html_page(parts: Sequence[str | tuple]) -> str:
+    """Paragraphs, and tables given as a header and rows."""
+    body = "".join(
+        "<p>" + escape(part).replace("\n", "<br>") + "</p>"
+        if isinstance(part, str)
+        else html_table(*part)
+        for part in parts
+    )
+    # The classes keep MathJax from reading dollar signs in column names.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], n_left: int = 1) -> str:
     """Align columns: the first `n_left` to the left, and the numbers after them to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

@@ -1,5 +1,6 @@
 """A whole fit: the search's best optimum, finished by EM if that keeps it sound."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxgmm.kernels.variational import estimate
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import concatenate, take
+from jaxgmm.numerics.arrays import concatenate, repeat, take
 from jaxgmm.rows.arithmetic import Needs
 from jaxgmm.runtime.driver import Schedule
 from jaxgmm.runtime.hosts import agreed
@@ -52,6 +53,10 @@ class Fitting:
     max_iter: int
     tol: float
     needs_bound: bool = False
+    searches: dict[Hashable, tuple[Search, Found]] | None = None
+    """Fittings of one table can share it, as a search serves every model that its own contains."""
+    hint: Parameters | None = None
+    """One more start for EM, beside those from the search."""
 
     def __post_init__(self) -> None:
         run = self.run
@@ -76,8 +81,22 @@ class Fitting:
             polished = yield from self._polish(run.stage(1, self._needs), own)
             if self._is_sound(polished)[0]:
                 return Fitted(self._listed(polished, [1], [0]))
-        search = Search(run, agreed(self.key, run.devices), self.plan)
-        return (yield from self._finish(search, (yield from search.find(start))))
+        model, searches = (run.model.structure, run.n_alive), self.searches
+        if searches is None or start is not None:
+            searches = {}
+        if model not in searches:
+            search = Search(run, agreed(self.key, run.devices), self.plan)
+            searches[model] = search, (yield from search.find(start))
+        return (yield from self._finish(*searches[model]))
+
+    def work_like(self, optimum: Optimum) -> Work[Optimum]:
+        """From an optimum of other rows, by the estimator that gave that one."""
+        if not optimum.regularised:
+            return (yield from self.work(optimum.parameters)).optima[0]
+        search = Search(self.run, self.key, self.plan)
+        starts = repeat(Starts(optimum.parameters, search.model.first_hyper), 1)
+        stage = replace(self.run.stage(1, self._needs), layouts=search.whole.layouts)
+        return (yield from self._regularised(search, stage, starts, 0))
 
     def _finish(self, search: Search, found: Found) -> Work[Fitted]:
         run = self.run
@@ -90,11 +109,14 @@ class Fitting:
             starts = take(
                 concatenate([starts, self._estimates(search, found.seed_ends)]), slice(width)
             )
-        elif self.tol > 0 and run.model.prior is None and not self.needs_bound:
-            width, plain = (
-                width + search.wave.n_plain,
-                take(found.seeds, slice(search.wave.n_plain)),
-            )
+        elif self.tol > 0 and run.model.prior is None:
+            n_plain = 0 if self.needs_bound else search.wave.n_plain
+            if self._is_constrained and search.is_whole:  # its optima can lie in any basin
+                n_plain = search.wave.n_seeds
+            plain = take(found.seeds, slice(n_plain))
+            if self.hint is not None:
+                plain = concatenate([take(self.hint, None), plain])
+            width += n_plain
         references = [*starts.parameters.whitener, *[None] * len(plain.means)]
         starts = starts._replace(parameters=concatenate([starts.parameters, plain]))
         stage = replace(run.stage(width, self._needs), layouts=search.whole.layouts)
@@ -104,7 +126,11 @@ class Fitting:
         )
         sound = self._sound_optima(polished, votes, references, take(states.hyper, 0))
         rivals = [index for index in sound if index < len(votes)] if 0 in sound else []
-        best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
+        if self._is_constrained:
+            best = yield from self._judge_constrained(search, states, polished, list(sound))
+            bound = ranked.objective[0]
+        else:
+            best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
         listed = sorted(sound, key=lambda index: (index != best, -polished.states.objective[index]))
         optima = self._listed(polished, [sound[index] for index in listed], listed)
         if best is None:
@@ -112,7 +138,9 @@ class Fitting:
             if not search.is_whole:
                 top = state = yield from search.climb_on(search.whole, Starts.of(top))
             bound = top.objective[0]
-            optima.insert(0, (yield from self._regularised(search, stage, state, votes[0])))
+            optima.insert(
+                0, (yield from self._regularised(search, stage, Starts.of(state), votes[0]))
+            )
         return Fitted(optima, float(np.quantile(found.shortfalls, 0.5, method="higher")), bound)
 
     def _sound_optima(
@@ -157,11 +185,29 @@ class Fitting:
         highest = search.scores(judged).argmax()
         return rivals[highest], judged.objective[highest]
 
+    def _judge_constrained(
+        self, search: Search, states: EMState, polished: Polished, sound: list[int]
+    ) -> Work[int | None]:
+        """A constraint moves EM out of any basin, so each optimum is judged where it is.
+
+        If the best basin has no sound one, its start competes too.
+        """
+        ends = take(polished.states.parameters, sound)
+        if 0 not in sound and not is_empty(states)[0].any():
+            ends = concatenate([ends, take(polished.first, [0])])
+        if len(ends.means) < 2:
+            return sound[0] if sound else None
+        first = take(states, np.zeros(len(ends.means), int))
+        starts = Starts(ends._replace(family=first.parameters.family), first.hyper)
+        scores = search.scores((yield from search.climb_on(search.whole, starts, 3)))
+        scores[len(sound) :] -= policy.SAME_BASIN
+        return [*sound, None][scores.argmax()]
+
     def _regularised(
-        self, search: Search, stage: Stage, state: EMState, votes: int
+        self, search: Search, stage: Stage, start: Starts, votes: int
     ) -> Work[Optimum]:
         max_iter = self.max_iter if self.tol > 0 else None
-        settled = yield from search.climb_on(search.exact, Starts.of(state), max_iter)
+        settled = yield from search.climb_on(search.exact, start, max_iter)
         scored = yield from climbs.polish(stage, self._estimates(search, settled), Limits(0, 0))
         (optimum,) = self._listed(scored, [votes], [0])
         converged = self.tol > 0 and settled.status[0] == Status.CONVERGED
@@ -208,6 +254,10 @@ class Fitting:
         if self.run.dtype == "float32" and polished.states.status[0] == Status.IMPRECISE:
             raise ValueError("A component is too thin for float32. Leave dtype unset.")
         return polished
+
+    @property
+    def _is_constrained(self) -> bool:
+        return self.run.model.components.constraint is not None
 
     @property
     def _needs(self) -> Needs | None:

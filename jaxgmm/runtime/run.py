@@ -93,14 +93,19 @@ class Run:
     def borrowing_rows(self) -> Iterator[None]:
         """Copy the caller's array on the way out, so that later changes to it reach no result.
 
-        By then the blocks are gone, so a large table is never held three times.
+        By then the blocks are gone, so a large table is never held three times. A file that is
+        mapped for reading stays on disk.
         """
         try:
             yield
         finally:
             gc.collect(0)  # JAX lets go of host arrays only at a collection
             given = self.table.values
-            own = given.copy()
+            own = (
+                given
+                if isinstance(given.base, np.memmap) and not given.flags.writeable
+                else given.copy()
+            )
             for table in (self.table, self.rows, self.overview):
                 if table.values is given:
                     vars(table)["values"] = own
@@ -132,10 +137,23 @@ class Run:
         is_kept = None if self.redundant is None else ~self.redundant.is_dropped
         return given.read_start(start, self.model, self.columns.units, self.table.names, is_kept)
 
-    def with_alive(self, count: int) -> "Run":
-        """The model with `count` components, in this one's shapes, so nothing new compiles."""
-        model = self.options.build(self.columns, n_alive=count)
-        return replace(self, model=model, n_dead=self.model.n_components - count)
+    def with_alive(self, count: int, covariance_type: str | None = None) -> "Run":
+        """The model with `count` components, in this one's shapes, so nothing new compiles.
+
+        Another covariance type must have the same `free` one, as it keeps these columns.
+        """
+        options = replace(
+            self.options, covariance_type=covariance_type or self.options.covariance_type
+        )
+        model = options.build(self.columns, n_alive=count)
+        return replace(self, options=options, model=model, n_dead=model.n_components - count)
+
+    def without_dead(self) -> "Run":
+        if not self.n_dead:
+            return self
+        return replace(self, options=replace(self.options, n_components=self.n_alive)).with_alive(
+            self.n_alive
+        )
 
     def conjugate_model(self) -> Model:
         """For the search: under the user's `Prior`, or else the default one; and unconstrained."""

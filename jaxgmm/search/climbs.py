@@ -42,7 +42,7 @@ class Polished(NamedTuple):
 
 
 def draw_seeds(
-    stage: Stage, keys: Int[NDArray, "C 2"], styles: Int[NDArray, " C"], n_alive: int
+    stage: Stage, keys: Int[NDArray, "C 2"], styles: Int[NDArray, " C"], n_alive: Array
 ) -> Work[Parameters]:
     return (yield Batch(stage, _draw_seeds, (keys, styles, np.full_like(styles, n_alive))))
 

@@ -48,6 +48,12 @@ class Stopping(NamedTuple):
 SHORT = Stopping(30, 0.02, 3e-5)
 LONG = Stopping(100, 0.001, 2e-6)
 
+SCREEN_SEEDS, SCREEN_ROWS = 2, 1024
+"""For each model in a screening, and the size of the sample on which it begins."""
+SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(60, 0.01, 3e-6)
+SCREEN_MARGIN = 10
+"""In BIC. A model that the screening leaves farther behind than this is not searched."""
+
 
 def same_score(total_weight: float) -> float:
     """Runs to one optimum end within about this of each other."""

@@ -74,7 +74,7 @@ def tables(settings: Settings) -> None:
 def bic_search(program: str, shape: Shape, seed: int) -> int:
     x, counts = tools.clusters(shape, seed), range(1, 11)
     if program == "jaxgmm":
-        return gm.select(x, counts, n_init=shape.n_chains).n_components
+        return gm.select(x, counts, covariance_type="full", n_init=shape.n_chains).n_components
     return min(counts, key=lambda k: peers.scikit_learn(x, k, n_init=shape.n_chains).bic(x))
 
 
