@@ -50,7 +50,7 @@ def test_the_information_matches_second_differences_in_other_coordinates(name):
             "iak,ak,jak->kij", axes, np.exp([volume + shape, volume - shape]), axes
         )
         return (
-            fit.weights + [theta[0], -theta[0]],
+            fit.weights + theta[0] * np.array([1, -1]),
             fit.means + theta[1:5].reshape(2, 2),
             covariances,
         )

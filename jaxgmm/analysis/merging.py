@@ -22,7 +22,7 @@ def merge(
     memberships: Float[NDArray, "N sources"], weights: Float[NDArray, " N"], n_components: int
 ) -> list[Level]:
     """From all components down to one cluster. A background stays apart."""
-    shares = {(k,): own.copy() for k, own in enumerate(memberships.T[:n_components])}
+    shares: dict[tuple, NDArray] = {(k,): memberships[:, k].copy() for k in range(n_components)}
     entropies = {cluster: weights @ entr(own) for cluster, own in shares.items()}
 
     def gain(a: tuple, b: tuple) -> float:

@@ -55,7 +55,8 @@ class Chart(NamedTuple):
     def _whitener(self, position: Position, model: Model, scales: Array) -> Array:
         structure, whitener, size = model.structure, self.centre.whitener, model.n_columns
         shape, below = position["shape"], position["orientation"]
-        stretches = jnp.exp(position["volume"] + jnp.hstack([shape, -shape.sum(1, keepdims=True)]))
+        stretches = jnp.exp(jnp.hstack([shape, -shape.sum(1, keepdims=True)]))
+        whitener = whitener * structure.expand(jnp.exp(position["volume"][:, 0]))
         if structure.is_dense:
             rows, columns = np.tril_indices(size, -1)
             below = jnp.zeros((len(below), size, size)).at[:, rows, columns].set(below)
