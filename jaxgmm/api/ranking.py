@@ -1,11 +1,13 @@
 """Rank maximum-likelihood fits by BIC or ICL."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxgmm.analysis import criteria
+from jaxgmm.analysis.criteria import Classes, Indices
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stack
@@ -15,8 +17,7 @@ from jaxgmm.runs.fitting import Fitted, Fitting, Optimum
 from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_alone
-from jaxgmm.search import policy
-from jaxgmm.search.policy import Policy
+from jaxgmm.search.policy import SCREEN_EFFORT, SCREEN_MARGIN, Policy
 from jaxgmm.search.screening import Screened, screen
 from jaxgmm.shapes import Float, NDArray
 
@@ -29,9 +30,10 @@ class _Entry(NamedTuple):
     """A model, and what is known of it."""
 
     run: Run
+    criterion: str
     screened: Screened | None = None
     fitted: Fitted | None = None
-    classes: criteria.Classes = criteria.Classes(np.nan, np.nan)
+    classes: Classes = Classes(np.nan, np.nan)
 
     @property
     def best(self) -> Optimum | Screened | None:
@@ -43,10 +45,46 @@ class _Entry(NamedTuple):
     def is_regularised(self) -> bool:
         return self.fitted is not None and self.fitted.optima[0].regularised
 
-    def score(self, criterion: str, log_likelihood: float) -> float:
-        run, entropy = self.run, np.nan_to_num(self.classes.entropy) * (criterion == "icl")
-        price = run.n_parameters * np.log(run.total_weight)
-        return price - 2 * (log_likelihood + run.log_likelihood_offset - entropy)
+    @property
+    def score(self) -> float:
+        return self._score_at(self.best.log_likelihood) if self.best else np.inf
+
+    @property
+    def hope(self) -> float:
+        """The best score that the screening saw."""
+        return self._score_at(self.screened.highest) if self.screened else -np.inf
+
+    @property
+    def bound(self) -> float:
+        """On the scale of the score."""
+        return self._deviance(self.fitted.bound) if self.fitted else np.nan
+
+    def candidate(self) -> Candidate:
+        run, best = self.run, self.best
+        log_likelihood = best.log_likelihood + run.log_likelihood_offset if best else np.nan
+        if best and run.redundant is not None and not best.parameters.family.is_conjugate:
+            log_likelihood = criteria.whole_log_likelihood(run, best.parameters)
+        n_classes = run.n_alive + run.model.components.family.n_backgrounds
+        indices = Indices.of(
+            log_likelihood, run.n_parameters, run.total_weight, n_classes, self.classes
+        )
+        return Candidate(
+            run.options.covariance_type,
+            run.n_alive,
+            getattr(indices, self.criterion),
+            2 * self.fitted.search_error if self.fitted else np.nan,
+            self.is_regularised or bool(best and run.redundant),
+            indices,
+        )
+
+    def _score_at(self, log_likelihood: float) -> float:
+        return self._deviance(log_likelihood) + self.run.n_parameters * np.log(
+            self.run.total_weight
+        )
+
+    def _deviance(self, log_density: float) -> float:
+        entropy = np.nan_to_num(self.classes.entropy) if self.criterion == "icl" else 0
+        return -2 * (log_density + self.run.log_likelihood_offset - entropy)
 
 
 def by_optimum(
@@ -58,79 +96,72 @@ def by_optimum(
     for run in possible:
         run.require_enough_weight(criterion.upper())
     tol = _TOL if runs[0].n_rows < 10_000 else _RANKING_GAIN / runs[0].total_weight
-    searches: dict = {}
-    fittings = [Fitting(run, key, plan, _MAX_ITER, tol, True, searches) for run in possible]
-    entries = list(map(_Entry, possible))
+    fitting = Fitting(possible[0], key, plan, _MAX_ITER, tol, needs_bound=True, searches={})
+    entries = [_Entry(run, criterion) for run in possible]
     if screens:
-        entries = _classified(list(map(_Entry, possible, screen(possible, key, plan))))
+        found = zip(possible, screen(possible, key, plan), strict=True)
+        entries = _classified([_Entry(run, criterion, screened) for run, screened in found])
+        fitting = replace(fitting, plan=replace(plan, effort=SCREEN_EFFORT * plan.effort))
     with task("Models", None if screens else len(entries)) as count:
-        while (position := _next_to_search(criterion, entries, plan)) is not None:
-            entry = entries[position]
-            hint = entry.best and entry.best.parameters
-            fitted = run_alone(replace(fittings[position], hint=hint).work())
-            (entries[position],) = _classified([entry._replace(fitted=fitted)])
-            count(1)
-    lags = _lags(criterion, entries)
-    is_odd = np.array([not run.options.form.is_conjugate for run in possible])
-    winner = int(np.lexsort([is_odd, _scores(criterion, entries).round(3), lags.round(3)])[0])
-    run, _, result, _ = entries[winner]
-    assert result is not None
-    if tol > _TOL and not (first := result.optima[0]).regularised:
-        final = run_alone(replace(fittings[winner], tol=_TOL).work(first.parameters)).optima[0]
-        result.optima[0] = final._replace(n_restarts=first.n_restarts)
-    known = {id(entry.run): (entry, lag) for entry, lag in zip(entries, lags, strict=True)}
-    listed = [known.get(id(own), (_Entry(own), np.inf)) for own in runs]
-    candidates = [_candidate(criterion, entry) for entry, _ in listed]
-    choice = next(c for c, own in zip(candidates, runs, strict=True) if own is run)
-    best = Fit.from_optima(replace(fittings[winner], tol=_TOL), result.optima)
-    return Selection(criterion, candidates, choice, best, [float(lag) for _, lag in listed])
+        entries = _searched(entries, fitting, SCREEN_MARGIN * max(plan.effort, 1), count)
+    lags = _lags(entries)
+    # Of models that come to the same, as all dense ones do at K=1, one that can be sampled wins.
+    ties = [
+        (not e.run.options.form.is_conjugate, e.score, lag)
+        for e, lag in zip(entries, lags, strict=True)
+    ]
+    winner = entries[np.lexsort(np.transpose(ties).round(3))[0]]
+    assert winner.fitted is not None
+    fitting, optima = replace(fitting, run=winner.run, tol=_TOL), winner.fitted.optima
+    if tol > _TOL and not (first := optima[0]).regularised:
+        final = run_alone(fitting.work(first.parameters)).optima[0]
+        optima[0] = final._replace(n_restarts=first.n_restarts)
+    known = {id(e.run): (e.candidate(), float(lag)) for e, lag in zip(entries, lags, strict=True)}
+    listed = [known.get(id(run)) or (_Entry(run, criterion).candidate(), np.inf) for run in runs]
+    candidates, all_lags = map(list, zip(*listed, strict=True))
+    best = Fit.from_optima(fitting, optima)
+    return Selection(criterion, candidates, known[id(winner.run)][0], best, all_lags)
 
 
-def _next_to_search(criterion: str, entries: list[_Entry], plan: Policy) -> int | None:
-    """The most promising, unless it is far behind one that has been searched."""
-    hopes = {
-        position: entry.score(criterion, entry.screened.highest) if entry.screened else -np.inf
-        for position, entry in enumerate(entries)
-        if entry.fitted is None
-    }
-    position, bar = min(hopes, key=hopes.__getitem__, default=None), np.inf
-    if searched := [entry for entry in entries if entry.fitted is not None]:
-        bar = _scores(criterion, searched)[_lags(criterion, searched).argmin()]
-    is_worthy = position is not None and hopes[position] <= bar + policy.SCREEN_MARGIN * plan.effort
-    return position if is_worthy else None
+def _searched(
+    entries: list[_Entry], fitting: Fitting, margin: float, count: Callable[[int], None]
+) -> list[_Entry]:
+    """In order of hope, until the rest are more than `margin` behind."""
+    entries, bar = entries.copy(), np.inf
+    for position in np.argsort([entry.hope for entry in entries], kind="stable"):
+        if (entry := entries[position]).hope > bar:
+            break
+        own = replace(fitting, run=entry.run, hint=entry.best and entry.best.parameters)
+        (entries[position],) = _classified([entry._replace(fitted=run_alone(own.work()))])
+        searched = [entry for entry in entries if entry.fitted]
+        bar = searched[_lags(searched).argmin()].score + margin
+        count(1)
+    return entries
 
 
-def _scores(criterion: str, entries: list[_Entry]) -> Float[NDArray, " models"]:
-    return np.array(
-        [e.score(criterion, e.best.log_likelihood) if e.best else np.inf for e in entries]
-    )
-
-
-def _lags(criterion: str, entries: list[_Entry]) -> Float[NDArray, " models"]:
-    """How far each lies behind the best, on BIC's scale.
+def _lags(entries: list[_Entry]) -> Float[NDArray, " models"]:
+    """How far each lies behind the best that was searched, on BIC's scale.
 
     The score orders the sound fits, and the bound places the regularised ones beside the best of
-    those. But bounds know nothing of constraints, so across types a fit must lead by both.
+    those. But a bound knows nothing of constraints, so among several types a fit must lead by both.
     """
-    scores = _scores(criterion, entries)
-    bounds = np.array([e.score(criterion, e.fitted.bound if e.fitted else np.nan) for e in entries])
-    bounds -= [e.run.n_parameters * np.log(e.run.total_weight) for e in entries]
-    is_regularised = np.array([entry.is_regularised for entry in entries])
-    anchor = np.lexsort(
-        [np.where(is_regularised, bounds, scores), is_regularised, np.isnan(bounds)]
-    )[0]
-    forms = [entry.run.options.form for entry in entries]
+    scores, bounds, is_regularised = np.transpose(
+        [(e.score, e.bound, e.is_regularised) for e in entries]
+    )
+    is_searched = [entry.fitted is not None for entry in entries]
+    ranks = np.where(is_regularised, bounds, scores), is_regularised, np.logical_not(is_searched)
+    anchor = np.lexsort(ranks)[0]
     by_score, by_bound = scores - scores[anchor], bounds - bounds[anchor]
-    is_alike = [form == forms[anchor] for form in forms]
-    lags = np.where(is_alike, by_bound, np.maximum(by_bound, by_score))
-    lags = np.where(is_regularised, lags, by_score)
-    # With empty components, a fit only repeats a smaller one.
     listed = {(entry.run.options.form, entry.run.n_alive) for entry in entries}
-    for position, (run, _, fitted, _) in enumerate(entries):
-        size = run.n_alive - (0 if fitted is None else fitted.optima[0].is_empty.sum())
-        if size < run.n_alive and (run.options.form, size) in listed:
+    if {form for form, _ in listed} != {entries[0].run.options.form.conjugate}:
+        by_bound = np.maximum(by_bound, by_score)
+    lags = np.where(is_regularised, by_bound, by_score)
+    # With empty components, a fit only repeats a smaller one.
+    for position, entry in enumerate(entries):
+        n_empty = entry.fitted.optima[0].is_empty.sum() if entry.fitted else 0
+        if n_empty and (entry.run.options.form, entry.run.n_alive - n_empty) in listed:
             lags[position] = np.inf
-    return lags - lags.min()
+    return lags - np.min(lags, where=np.isfinite(lags), initial=0)
 
 
 def _classified(entries: list[_Entry]) -> list[_Entry]:
@@ -148,21 +179,3 @@ def _classified(entries: list[_Entry]) -> list[_Entry]:
             for position, classes in zip(own, criteria.classes(ensemble, run.rows), strict=True):
                 entries[position] = entries[position]._replace(classes=classes)
     return entries
-
-
-def _candidate(criterion: str, entry: _Entry) -> Candidate:
-    run, best, fitted = entry.run, entry.best, entry.fitted
-    log_likelihood = best.log_likelihood + run.log_likelihood_offset if best else np.nan
-    is_regularised = entry.is_regularised or (best is not None and run.redundant is not None)
-    if best and run.redundant is not None and not best.parameters.family.is_conjugate:
-        log_likelihood = criteria.whole_log_likelihood(run, best.parameters)
-    indices = criteria.Indices.of(
-        log_likelihood,
-        run.n_parameters,
-        run.total_weight,
-        run.n_alive + run.model.components.family.n_backgrounds,
-        entry.classes,
-    )
-    error = np.nan if fitted is None else 2 * fitted.search_error
-    names = run.options.covariance_type, run.n_alive
-    return Candidate(*names, getattr(indices, criterion), error, is_regularised, indices)

@@ -56,7 +56,7 @@ class Fitting:
     searches: dict[Hashable, tuple[Search, Found]] | None = None
     """Fittings of one table can share it, as a search serves every model that its own contains."""
     hint: Parameters | None = None
-    """One more start for EM, beside those from the search."""
+    """An optimum of the likelihood. Given one, the likeliest of all that hold mass is returned."""
 
     def __post_init__(self) -> None:
         run = self.run
@@ -111,12 +111,12 @@ class Fitting:
             )
         elif self.tol > 0 and run.model.prior is None:
             n_plain = 0 if self.needs_bound else search.wave.n_plain
-            if self._is_constrained and search.is_whole:  # its optima can lie in any basin
+            if self._is_constrained and search.is_whole and self.hint is None:  # any basin may do
                 n_plain = search.wave.n_seeds
             plain = take(found.seeds, slice(n_plain))
             if self.hint is not None:
                 plain = concatenate([take(self.hint, None), plain])
-            width += n_plain
+            width += n_plain  # the hint may take a call of its own
         references = [*starts.parameters.whitener, *[None] * len(plain.means)]
         starts = starts._replace(parameters=concatenate([starts.parameters, plain]))
         stage = replace(run.stage(width, self._needs), layouts=search.whole.layouts)
@@ -126,8 +126,8 @@ class Fitting:
         )
         sound = self._sound_optima(polished, votes, references, take(states.hyper, 0))
         rivals = [index for index in sound if index < len(votes)] if 0 in sound else []
-        if self._is_constrained:
-            best = yield from self._judge_constrained(search, states, polished, list(sound))
+        if self._is_constrained or self.hint is not None:
+            best = yield from self._judge_each(search, states, polished, list(sound))
             bound = ranked.objective[0]
         else:
             best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
@@ -185,15 +185,15 @@ class Fitting:
         highest = search.scores(judged).argmax()
         return rivals[highest], judged.objective[highest]
 
-    def _judge_constrained(
+    def _judge_each(
         self, search: Search, states: EMState, polished: Polished, sound: list[int]
     ) -> Work[int | None]:
-        """A constraint moves EM out of any basin, so each optimum is judged where it is.
+        """For optima outside the search's basins, where a constraint or a hint leads EM.
 
-        If the best basin has no sound one, its start competes too.
+        The best basin's own start competes too, unless a constraint alone has moved EM from it.
         """
         ends = take(polished.states.parameters, sound)
-        if 0 not in sound and not is_empty(states)[0].any():
+        if not (self._is_constrained and 0 in sound) and not is_empty(states)[0].any():
             ends = concatenate([ends, take(polished.first, [0])])
         if len(ends.means) < 2:
             return sound[0] if sound else None
@@ -201,6 +201,9 @@ class Fitting:
         starts = Starts(ends._replace(family=first.parameters.family), first.hyper)
         scores = search.scores((yield from search.climb_on(search.whole, starts, 3)))
         scores[len(sound) :] -= policy.SAME_BASIN
+        if self.hint is not None:
+            holds_mass = scores[: len(sound)] >= scores.max() - policy.MARGIN
+            scores = np.r_[np.where(holds_mass, polished.states.objective[sound], -np.inf), -1e300]
         return [*sound, None][scores.argmax()]
 
     def _regularised(

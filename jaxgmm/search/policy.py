@@ -50,7 +50,12 @@ LONG = Stopping(100, 0.001, 2e-6)
 
 SCREEN_SEEDS, SCREEN_ROWS = 2, 1024
 """For each model in a screening, and the size of the sample on which it begins."""
-SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(60, 0.01, 3e-6)
+SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(20, 0.01, 2e-5)
+SCREEN_MOVES = 12, 3
+"""The most rounds of moves, and the leading models that make them."""
+SCREEN_GAIN, SCREEN_PATIENCE = 2, 2
+SCREEN_EFFORT = 0.25
+"""Of the searches after a screening, which has done much of their work."""
 SCREEN_MARGIN = 10
 """In BIC. A model that the screening leaves farther behind than this is not searched."""
 

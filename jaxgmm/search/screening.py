@@ -1,29 +1,36 @@
 """A quick look at many covariance models and counts, which shows those that deserve a search.
 
 Every model climbs by plain maximum likelihood from a few seeds of its own, and then from the best
-clusters that any model has found for its count. Models of one form of matrix share a program.
+clusters that any model has found for its count. The leaders go on by moves. Models of one form of
+matrix share a compiled program.
 """
 
 from collections import defaultdict
-from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgmm.data.coreset import coreset_size, draw_coreset
 from jaxgmm.kernels.em import EMState
-from jaxgmm.model.parameters import Parameters, standard_parameters
+from jaxgmm.model.constraint import Constraint
+from jaxgmm.model.parameters import DEAD, Parameters, standard_parameters
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stack, take
 from jaxgmm.rows.arithmetic import Needs
-from jaxgmm.runtime.progress import counted
+from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
-from jaxgmm.runtime.stages import Stage, run_alone
+from jaxgmm.runtime.stages import run_alone
+from jaxgmm.runtime.threads import cpu_count
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.climbs import Limits, Starts
+from jaxgmm.search.moves import Moves, Sites
 from jaxgmm.search.policy import Policy, Stopping
-from jaxgmm.shapes import Float, NDArray
+from jaxgmm.shapes import NDArray
+
+_GROUP = 12
+"""Runs for each core in one call. The slowest holds the others up."""
 
 
 class Screened(NamedTuple):
@@ -31,124 +38,215 @@ class Screened(NamedTuple):
     log_likelihood: float
     is_sound: bool
     highest: float
-    """Log-likelihood that any run reached, perhaps on its way to a collapse."""
+    """Log-likelihood that a plain start reached, perhaps on its way to a collapse."""
 
 
 def screen(runs: list[Run], key: random.Key, plan: Policy) -> list[Screened]:
     """The runs differ only in their covariance types, and in how many components are alive."""
-    members = defaultdict(list)
-    for position, run in enumerate(runs):
-        members[run.options.form.free, run.options.form.has_own_axes].append(position)
-    sample_key, *keys = random.subkeys(key, 1 + len(members))
-    groups = [_Group([runs[i] for i in own], sample_key) for own in members.values()]
-    n_seeds = int(np.ceil(policy.SCREEN_SEEDS * plan.effort))
-    for group, own_key in counted("Seeds", list(zip(groups, keys, strict=True))):
-        group.climb(group.sample, group.seeds(own_key, n_seeds), policy.SCREEN_FIRST)
-    for group in counted("Screening", groups):
-        group.climb(group.sample, group.borrowed(_leaders(groups)), policy.SCREEN_FIRST)
-        group.climb(group.whole, group.best, policy.SCREEN_LAST)
-    found = dict(zip(chain(*members.values()), chain(*map(_Group.results, groups)), strict=True))
-    return [found[position] for position in range(len(runs))]
-
-
-class _Group:
-    def __init__(self, runs: list[Run], key: random.Key) -> None:
-        first, count = runs[0], runs[0].model.n_components
-        self.runs, self.counts = runs, np.array([run.n_alive for run in runs])
-        forms = [run.options.form for run in runs]
-        self.constraints = stack([f.constraint(count, first.model.n_columns) for f in forms])
-        self.run = run = first.with_alive(count, forms[0].free.name)
-        components = run.model.components._replace(constraint=take(self.constraints, 0))
-        run = replace(run, model=run.model._replace(components=components))
-        self.structure, width = run.model.structure, run.model.structure.width(run.model.n_columns)
-        size = coreset_size(count, width, policy.SCREEN_ROWS)
-        rows, needs = (
-            draw_coreset(run.rows, size, run.columns.units, key),
-            Needs(mixed_size=np.inf),
+    (sample_key, key), forms, models = random.subkeys(key, 2), {}, []
+    for run in runs:
+        own = run.options.form
+        if (name := (own.free, own.has_own_axes)) not in forms:
+            forms[name] = _Form(run, sample_key)
+        models.append(
+            _Model(run, forms[name], own.constraint(run.model.n_components, run.model.n_columns))
         )
-        self.whole = self.sample = run.stage(len(runs), needs)
+    rng, n_seeds = np.random.default_rng(key), int(np.ceil(policy.SCREEN_SEEDS * plan.effort))
+    with task("Screening"):
+        for form in forms.values():
+            own_models = [model for model in models if model.form is form] * n_seeds
+            form.climb(own_models, form.seeds(own_models, n_seeds, rng), policy.SCREEN_FIRST)
+        best = {k: _best_of([m for m in models if m.count == k]) for k in {m.count for m in models}}
+        _climb(
+            {m: [m.parameters, *map(m.adopted, best[m.count])] for m in models}, policy.SCREEN_FIRST
+        )
+        _improve_leaders(models, rng, plan)
+        _climb(
+            {model: [model.parameters] for model in models}, policy.SCREEN_LAST, on_all_rows=True
+        )
+    return [model.result() for model in models]
+
+
+class _Form:
+    """What the models of one compiled program share."""
+
+    def __init__(self, run: Run, key: random.Key) -> None:
+        own, count, n_columns = run.options.form, run.model.n_components, run.model.n_columns
+        run = run.with_alive(count, own.free.name)
+        components = run.model.components._replace(constraint=own.constraint(count, n_columns))
+        self.run = run = replace(run, model=run.model._replace(components=components))
+        self.structure, self.width = run.model.structure, run.model.structure.width(n_columns)
+        size, needs = coreset_size(count, self.width, policy.SCREEN_ROWS), Needs(mixed_size=np.inf)
+        rows = draw_coreset(run.rows, size, run.columns.units, key)
+        self.whole = self.sample = replace(run.stage(_GROUP * cpu_count(), needs), most_runs=128)
         if rows is not run.rows:
-            self.sample = replace(run, rows=rows, n_rows=size).stage(len(runs), needs)
-        self.least_counts = 0.5 + width * np.array([not f.structure.is_tied for f in forms])
-        self.prices = np.array([r.n_parameters for r in runs]) * np.log(run.total_weight) / 2
-        self.highest = np.full(len(runs), -np.inf)
+            self.sample = replace(self.whole, rows=rows, layouts={})
 
-    def seeds(self, key: random.Key, n_each: int) -> Parameters:
-        counts = np.tile(self.counts, n_each)
-        styles = np.repeat(np.resize(Policy().styles, n_each), len(self.runs))
-        keys = random.subkeys(key, len(counts))
-        return run_alone(climbs.draw_seeds(self.sample, keys, styles, counts))
+    @cached_property
+    def sites(self) -> Sites:
+        return Sites.of(self.sample.rows, self.run.columns, np.random.default_rng(0))
 
-    def climb(self, stage: Stage, starts: Parameters, stopping: Stopping) -> None:
-        """Starts go through the models in turn, and each model keeps its best end."""
-        n_models, weight = len(self.runs), stage.rows.total_weight
-        owners = np.arange(len(starts.means)) % n_models
-        begin = Starts(starts, None, take(self.constraints, owners))
-        limits = Limits(stopping.max_iter, stopping.tol(weight))
-        ends: EMState = run_alone(climbs.climb(stage, begin, limits))
-        logs = np.nan_to_num(ends.log_likelihood, nan=-np.inf, neginf=-np.inf)
-        logs = (logs * self.run.total_weight / weight).reshape(-1, n_models)
+    def seeds(self, models: list["_Model"], n_each: int, rng: np.random.Generator) -> Parameters:
+        styles = np.repeat(np.resize(Policy().styles, n_each), len(models) // n_each)
+        keys = rng.integers(2**32, size=(len(models), 2), dtype=np.uint32)
+        return run_alone(climbs.draw_seeds(self.sample, keys, styles, [m.count for m in models]))
+
+    def climb(
+        self,
+        models: list["_Model"],
+        starts: Parameters,
+        stopping: Stopping,
+        on_all_rows: bool = False,
+    ) -> None:
+        """One run for each entry of `models`, which may repeat."""
+        stage = self.whole if on_all_rows else self.sample
+        weight, order = (
+            stage.rows.total_weight,
+            np.argsort([m.count for m in models], kind="stable"),
+        )
+        begin = take(Starts(starts, None, stack([model.constraint for model in models])), order)
+        ends = run_alone(
+            climbs.climb(stage, begin, Limits(stopping.max_iter, stopping.tol(weight)))
+        )
+        logs = np.fmax(ends.log_likelihood, -np.inf) * self.run.total_weight / weight
         least = np.min(ends.counts, 1, where=ends.parameters.alive, initial=np.inf)
-        is_sound = np.isfinite(climbs.scores_of(ends)) & (least > self.least_counts[owners])
-        is_sound = is_sound.reshape(logs.shape)
-        chosen = np.lexsort([logs, is_sound], axis=0)[-1] * n_models + np.arange(n_models)
-        self.best, self.constraints = take((ends.parameters, ends.constraint), chosen)
-        self.logs, self.is_sound = logs.ravel()[chosen], is_sound.ravel()[chosen]
-        self.highest = np.maximum(self.highest, np.max(logs, 0, where=~is_sound, initial=-np.inf))
+        least = np.where(np.isfinite(climbs.scores_of(ends)), least, 0)
+        for index, position in enumerate(order):
+            models[position].offer(ends, index, logs[index], least[index], on_all_rows)
 
-    def borrowed(self, leaders: dict[int, list[tuple["_Group", int]]]) -> Parameters:
-        """Each model's own best, and then its count's leaders."""
-        own = [take(self.best, model) for model in range(len(self.runs))]
-        offers = {
-            count: [self._adopted(group, model) for group, model in some]
-            for count, some in leaders.items()
-        }
-        return stack(
-            own + [o for each in zip(*map(offers.get, self.counts), strict=True) for o in each]
+
+@dataclass(eq=False)
+class _Model:
+    """One type and count, with the best run so far."""
+
+    run: Run
+    form: _Form
+    constraint: Constraint
+    state: Any = None
+    log_likelihood: float = -np.inf
+    least_count: float = 0
+    highest: float = -np.inf
+    n_stalled: int = -1
+    """Rounds of moves without a gain; -1 before the first."""
+
+    @property
+    def count(self) -> int:
+        return self.run.n_alive
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.state.parameters
+
+    @cached_property
+    def price(self) -> float:
+        return self.run.n_parameters * np.log(self.run.total_weight) / 2
+
+    @property
+    def is_sound(self) -> bool:
+        return self.least_count > self._fewest_rows
+
+    @property
+    def _fewest_rows(self) -> float:
+        return 0.5 + self.form.width * (not self.run.model.structure.is_tied)
+
+    def rank(self, is_priced: bool = True) -> tuple[bool, float]:
+        return (
+            self.is_sound,
+            self.log_likelihood + self.run.log_likelihood_offset - is_priced * self.price,
         )
 
-    def _adopted(self, other: "_Group", model: int) -> Parameters:
-        theirs = take(other.best, model)
-        if other.structure == self.structure:
+    def offer(self, ends: EMState, index: int, log: float, least: float, is_final: bool) -> None:
+        is_sound, has_moved = least > self._fewest_rows, self.n_stalled >= 0 and not is_final
+        if has_moved:  # or moves would seek out slivers
+            is_sound &= least >= min(self.least_count, 2 * self.form.width + 2)
+        elif not is_sound:
+            self.highest = max(self.highest, log)
+        if is_final or self.state is None or (is_sound, log) > (self.is_sound, self.log_likelihood):
+            self.state, self.log_likelihood, self.least_count = take(ends, index), log, least
+            self.constraint = self.state.constraint
+
+    def adopted(self, other: "_Model") -> Parameters:
+        """Across forms of matrix, only the variances carry over."""
+        theirs, run, structure = other.parameters, self.run, other.form.structure
+        if structure == self.form.structure:
             return theirs
-        means, variances = other.in_units(theirs)
-        kept = slice(None) if self.run.redundant is None else ~self.run.redundant.is_dropped
-        units = self.run.columns.units
-        ours = standard_parameters(self.structure, units, None, means[:, kept], variances[:, kept])
-        return ours._replace(
-            log_weights=theirs.log_weights, family=self.run.model.components.family
-        )
-
-    def in_units(
-        self, parameters: Parameters
-    ) -> tuple[Float[NDArray, "K D"], Float[NDArray, "K D"]]:
-        """The means and the variances of all columns."""
-        units, redundant = self.run.columns.units, self.run.redundant
+        units, redundant = other.run.columns.units, other.run.redundant
         if redundant is not None:
-            units, parameters = redundant.units, redundant.widen(parameters)
-        variances = self.structure.diagonal(self.structure.covariance(parameters.whitener))
-        return units.restore(parameters.means), variances * units.scale**2
+            units, theirs = redundant.units, redundant.widen(theirs)
+        variances = structure.diagonal(structure.covariance(theirs.whitener)) * units.scale**2
+        kept = slice(None) if run.redundant is None else ~run.redundant.is_dropped
+        parts = units.restore(theirs.means)[:, kept], variances[:, kept]
+        ours = standard_parameters(self.form.structure, run.columns.units, None, *parts)
+        return ours._replace(log_weights=theirs.log_weights, family=run.model.components.family)
 
-    def results(self) -> list[Screened]:
-        found = []
-        for model, run in enumerate(self.runs):
-            own, log = take(self.best, model), float(self.logs[model])
-            if run.model.structure.is_tied:
-                own = own._replace(whitener=own.whitener[:1])
-            found.append(Screened(own, log, self.is_sound[model], max(log, self.highest[model])))
-        return found
+    def moved(self, count: int, n_moves: int, rng: np.random.Generator) -> list[Parameters]:
+        """Its clusters rearranged, or with one more or one fewer."""
+        slots = np.arange(len(self.parameters.means))
+        log_weights = np.where(
+            (slots >= self.count) & (slots < count), 0, self.parameters.log_weights
+        )
+        state = self.state._replace(parameters=self.parameters._replace(log_weights=log_weights))
+        moves = Moves(self.form.structure, state, self.form.sites, rng)
+        if count < self.count:
+            return [_without_lightest(merged) for merged in moves.mergers(n_moves)]
+        proposals = moves.propose(n_moves, 1, False, count == self.count)
+        return [take(proposals, i) for i in range(n_moves if proposals else 0)]
+
+    def result(self) -> Screened:
+        n_groups = self.run.model.structure.n_groups(len(self.parameters.means))
+        parameters = self.parameters._replace(whitener=self.parameters.whitener[:n_groups])
+        highest = max(self.log_likelihood, self.highest)
+        return Screened(parameters, float(self.log_likelihood), self.is_sound, highest)
 
 
-def _leaders(groups: list[_Group]) -> dict[int, list[tuple[_Group, int]]]:
-    """For each count, the model of best BIC, and the one of highest likelihood."""
-    models = [(group, model) for group in groups for model in range(len(group.runs))]
-    counts, prices, is_sound, logs = np.hstack(
-        [[g.counts, g.prices, g.is_sound, g.logs + g.run.log_likelihood_offset] for g in groups]
-    )
-    return {
-        int(count): [
-            models[np.lexsort([scores, is_sound, counts == count])[-1]]
-            for scores in (logs - prices, logs)
-        ]
-        for count in np.unique(counts)
-    }
+def _climb(
+    starts: dict[_Model, list[Parameters]], stopping: Stopping, on_all_rows: bool = False
+) -> None:
+    by_form = defaultdict(list)
+    for model, some in starts.items():
+        by_form[model.form] += [(model, start) for start in some]
+    for form, pairs in by_form.items():
+        if pairs:
+            form.climb([m for m, _ in pairs], stack([s for _, s in pairs]), stopping, on_all_rows)
+
+
+def _best_of(models: list[_Model]) -> tuple[_Model, _Model]:
+    """By BIC, and by likelihood."""
+    return max(models, key=_Model.rank), max(models, key=lambda model: model.rank(False))
+
+
+def _improve_leaders(models: list[_Model], rng: np.random.Generator, plan: Policy) -> None:
+    """The best few and the very best's neighbours, each until its moves have stalled."""
+    places = {(model.run.options.form, model.count): model for model in models}
+
+    def beside(model: _Model) -> list[_Model]:
+        near = (places.get((model.run.options.form, model.count + step)) for step in (-1, 0, 1))
+        return [other for other in near if other is not None and other.is_sound]
+
+    n_rounds, n_leaders = (int(np.ceil(plan.effort * n)) for n in policy.SCREEN_MOVES)
+    for _ in range(n_rounds):
+        leaders = sorted(models, key=_Model.rank, reverse=True)[:n_leaders]
+        active = dict.fromkeys(beside(leaders[0]) + [model for model in leaders if model.is_sound])
+        starts, before = {}, {model: model.log_likelihood for model in active}
+        for model in (model for model in active if model.n_stalled < policy.SCREEN_PATIENCE):
+            rival = max((other for other in models if other.count == model.count), key=_Model.rank)
+            starts[model], model.n_stalled = (
+                [model.parameters, model.adopted(rival)],
+                max(model.n_stalled, 0),
+            )
+            for other in beside(model):
+                starts[model] += other.moved(model.count, 6 if other is model else 2, rng)
+        if not starts:
+            return
+        _climb(starts, policy.SCREEN_LAST)
+        for model in starts:
+            form, gain = model.form, model.log_likelihood - before[model]
+            share = form.sample.rows.total_weight / form.run.total_weight
+            model.n_stalled = 0 if gain * share > policy.SCREEN_GAIN else model.n_stalled + 1
+
+
+def _without_lightest(parameters: Parameters) -> Parameters:
+    log_weights: NDArray = parameters.log_weights.copy()
+    log_weights[np.where(parameters.alive, log_weights, np.inf).argmin()] = DEAD
+    order = np.argsort(log_weights == DEAD, kind="stable")
+    return parameters._replace(log_weights=log_weights).of_components(order)
