@@ -17,7 +17,7 @@ from jaxgmm.runs.fitting import Fitted, Fitting, Optimum
 from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
 from jaxgmm.runtime.stages import run_alone
-from jaxgmm.search.policy import SCREEN_EFFORT, SCREEN_MARGIN, Policy
+from jaxgmm.search.policy import N_SURVIVORS, SCREEN_MARGIN, Policy
 from jaxgmm.search.screening import Screened, screen
 from jaxgmm.shapes import Float, NDArray
 
@@ -53,6 +53,26 @@ class _Entry(NamedTuple):
     def hope(self) -> float:
         """The best score that the screening saw."""
         return self._score_at(self.screened.highest) if self.screened else -np.inf
+
+    @property
+    def has_many_optima(self) -> bool:
+        """Whether the searches ended far from each other, or from the screening."""
+        if self.fitted is None or self.screened is None:
+            return False
+        return max(abs(self.score - self.hope), 2 * self.fitted.search_error) > SCREEN_MARGIN
+
+    def is_beside(self, other: "_Entry") -> bool:
+        """Within one component of it, and of its type or the one by which that is searched."""
+        forms = other.run.options.form, other.run.options.form.conjugate
+        return self.run.options.form in forms and abs(self.run.n_alive - other.run.n_alive) <= 1
+
+    def searched(self, fitting: Fitting) -> "_Entry":
+        """After a screening few models are left, so each is worth a program of its own size."""
+        run, hint = self.run, self.best and self.best.parameters
+        if self.screened is not None:
+            run, hint = run.without_dead(), hint and hint.of_components(np.arange(run.n_alive))
+        fitted = run_alone(replace(fitting, run=run, hint=hint).work())
+        return _classified([self._replace(run=run, fitted=fitted)])[0]
 
     @property
     def bound(self) -> float:
@@ -101,41 +121,59 @@ def by_optimum(
     if screens:
         found = zip(possible, screen(possible, key, plan), strict=True)
         entries = _classified([_Entry(run, criterion, screened) for run, screened in found])
-        fitting = replace(fitting, plan=replace(plan, effort=SCREEN_EFFORT * plan.effort))
     with task("Models", None if screens else len(entries)) as count:
-        entries = _searched(entries, fitting, SCREEN_MARGIN * max(plan.effort, 1), count)
+        entries = _searched(entries, fitting, count)
     lags = _lags(entries)
     # Of models that come to the same, as all dense ones do at K=1, one that can be sampled wins.
     ties = [
         (not e.run.options.form.is_conjugate, e.score, lag)
         for e, lag in zip(entries, lags, strict=True)
     ]
-    winner = entries[np.lexsort(np.transpose(ties).round(3))[0]]
+    winner = entries[place := np.lexsort(np.transpose(ties).round(3))[0]]
     assert winner.fitted is not None
     fitting, optima = replace(fitting, run=winner.run, tol=_TOL), winner.fitted.optima
     if tol > _TOL and not (first := optima[0]).regularised:
         final = run_alone(fitting.work(first.parameters)).optima[0]
         optima[0] = final._replace(n_restarts=first.n_restarts)
-    known = {id(e.run): (e.candidate(), float(lag)) for e, lag in zip(entries, lags, strict=True)}
+    known = {
+        id(run): (e.candidate(), float(lag))
+        for run, e, lag in zip(possible, entries, lags, strict=True)
+    }
     listed = [known.get(id(run)) or (_Entry(run, criterion).candidate(), np.inf) for run in runs]
     candidates, all_lags = map(list, zip(*listed, strict=True))
     best = Fit.from_optima(fitting, optima)
-    return Selection(criterion, candidates, known[id(winner.run)][0], best, all_lags)
+    return Selection(criterion, candidates, known[id(possible[place])][0], best, all_lags)
 
 
 def _searched(
-    entries: list[_Entry], fitting: Fitting, margin: float, count: Callable[[int], None]
+    entries: list[_Entry], fitting: Fitting, count: Callable[[int], None]
 ) -> list[_Entry]:
-    """In order of hope, until the rest are more than `margin` behind."""
-    entries, bar = entries.copy(), np.inf
-    for position in np.argsort([entry.hope for entry in entries], kind="stable"):
-        if (entry := entries[position]).hope > bar:
-            break
-        own = replace(fitting, run=entry.run, hint=entry.best and entry.best.parameters)
-        (entries[position],) = _classified([entry._replace(fitted=run_alone(own.work()))])
-        searched = [entry for entry in entries if entry.fitted]
-        bar = searched[_lags(searched).argmin()].score + margin
+    """In order of hope, until the rest are too far behind.
+
+    Where optima are many, a screening says little. There the neighbours of each type's best are
+    searched too, and the leaders once more, with any more effort that the table can afford.
+    """
+    entries, plan = entries.copy(), fitting.plan
+    waiting = worthy = sorted(range(len(entries)), key=lambda position: entries[position].hope)
+    while worthy:
+        entries[worthy[0]] = entries[worthy[0]].searched(fitting)
+        waiting = [position for position in waiting if position != worthy[0]]
         count(1)
+        order = [i for i in np.argsort(_lags(entries), kind="stable").tolist() if entries[i].fitted]
+        leader = entries[order[0]]
+        bar, guides = leader.score + SCREEN_MARGIN * max(plan.effort, 1), []
+        if leader.has_many_optima:
+            form = leader.run.options.form.conjugate
+            guides = [
+                leader,
+                *[entries[i] for i in order if entries[i].run.options.form == form][:1],
+            ]
+        worthy = [
+            i for i in waiting if entries[i].hope <= bar or any(map(entries[i].is_beside, guides))
+        ]
+    harder = plan.for_many_optima(leader.run.model, leader.run.n_rows)
+    for position in order[:N_SURVIVORS] if guides and harder != plan else ():
+        entries[position] = entries[position].searched(replace(fitting, plan=harder, searches=None))
     return entries
 
 

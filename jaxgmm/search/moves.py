@@ -67,10 +67,9 @@ class Moves:
         log_weights = np.where(state.parameters.alive, _EMPTY, DEAD)
         log_weights[self.occupied] = np.log(state.counts[self.occupied] / state.counts.sum())
         self.parameters = state.parameters._replace(log_weights=log_weights)
+        assert state.hyper is not None
         n_columns = sites.rows.shape[1]
-        self.dof = (state.hyper.dof if state.hyper else 0) + structure.pool_counts(
-            state.counts, n_columns
-        )
+        self.dof = state.hyper.dof + structure.pool_counts(state.counts, n_columns)
         usual_count = np.median(state.counts[self.occupied]) if len(self.occupied) else 0
         self.holds_rows = not self.structure.is_tied and usual_count < 2 * structure.n_features(
             n_columns
@@ -98,11 +97,6 @@ class Moves:
             kinds[position % len(kinds)](proposal, position // len(kinds), turn)
             proposals.append(proposal)
         return stack(proposals)
-
-    def mergers(self, count: int) -> list[Parameters]:
-        """Each joins one likely pair, and leaves a component empty."""
-        proposals = [jax.tree.map(np.array, self.parameters) for _ in range(count)]
-        return [p for p in proposals if self._merge(p, set(), self.rng.geometric(0.4) - 1)]
 
     def _empty(self, proposal: Parameters, number: int, _: int) -> None:
         # The surest merges together, then ever fewer, and then single ones further down the list.

@@ -1,7 +1,7 @@
 """Every budget and tolerance of the search. None depends on the device, or on the clock."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,11 +51,6 @@ LONG = Stopping(100, 0.001, 2e-6)
 SCREEN_SEEDS, SCREEN_ROWS = 2, 1024
 """For each model in a screening, and the size of the sample on which it begins."""
 SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(20, 0.01, 2e-5)
-SCREEN_MOVES = 12, 3
-"""The most rounds of moves, and the leading models that make them."""
-SCREEN_GAIN, SCREEN_PATIENCE = 2, 2
-SCREEN_EFFORT = 0.25
-"""Of the searches after a screening, which has done much of their work."""
 SCREEN_MARGIN = 10
 """In BIC. A model that the screening leaves farther behind than this is not searched."""
 
@@ -134,6 +129,10 @@ class Policy:
             return False
         is_scarce = wave.n_seeds < _MOST_SEEDS
         return n_agreeing >= 2 * self.effort or n_waves >= self.effort * (1 if is_scarce else 3)
+
+    def for_many_optima(self, model: Model, n_rows: int) -> "Policy":
+        """Where searches are cheap, up to three times the usual effort."""
+        return replace(self, effort=max(self.effort, min(_affordable(model, n_rows) // 400, 3)))
 
     def on_all_rows(self, model: Model, n_rows: int) -> Stopping:
         """For ranking a sample's optima."""

@@ -1,8 +1,8 @@
 """A quick look at many covariance models and counts, which shows those that deserve a search.
 
 Every model climbs by plain maximum likelihood from a few seeds of its own, and then from the best
-clusters that any model has found for its count. The leaders go on by moves. Models of one form of
-matrix share a compiled program.
+clusters that any model has found for its count. Moves are left to the search, since the likelihood
+would lead them to spikes. Models of one form of matrix share a compiled program.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ import numpy as np
 from jaxgmm.data.coreset import coreset_size, draw_coreset
 from jaxgmm.kernels.em import EMState
 from jaxgmm.model.constraint import Constraint
-from jaxgmm.model.parameters import DEAD, Parameters, standard_parameters
+from jaxgmm.model.parameters import Parameters, standard_parameters
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stack, take
 from jaxgmm.rows.arithmetic import Needs
@@ -25,9 +25,7 @@ from jaxgmm.runtime.stages import run_alone
 from jaxgmm.runtime.threads import cpu_count
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.climbs import Limits, Starts
-from jaxgmm.search.moves import Moves, Sites
 from jaxgmm.search.policy import Policy, Stopping
-from jaxgmm.shapes import NDArray
 
 _GROUP = 12
 """Runs for each core in one call. The slowest holds the others up."""
@@ -38,7 +36,7 @@ class Screened(NamedTuple):
     log_likelihood: float
     is_sound: bool
     highest: float
-    """Log-likelihood that a plain start reached, perhaps on its way to a collapse."""
+    """Log-likelihood that any run reached, perhaps on its way to a collapse."""
 
 
 def screen(runs: list[Run], key: random.Key, plan: Policy) -> list[Screened]:
@@ -60,9 +58,8 @@ def screen(runs: list[Run], key: random.Key, plan: Policy) -> list[Screened]:
         _climb(
             {m: [m.parameters, *map(m.adopted, best[m.count])] for m in models}, policy.SCREEN_FIRST
         )
-        _improve_leaders(models, rng, plan)
         _climb(
-            {model: [model.parameters] for model in models}, policy.SCREEN_LAST, on_all_rows=True
+            {model: model.begin_again() for model in models}, policy.SCREEN_LAST, on_all_rows=True
         )
     return [model.result() for model in models]
 
@@ -81,10 +78,6 @@ class _Form:
         self.whole = self.sample = replace(run.stage(_GROUP * cpu_count(), needs), most_runs=128)
         if rows is not run.rows:
             self.sample = replace(self.whole, rows=rows, layouts={})
-
-    @cached_property
-    def sites(self) -> Sites:
-        return Sites.of(self.sample.rows, self.run.columns, np.random.default_rng(0))
 
     def seeds(self, models: list["_Model"], n_each: int, rng: np.random.Generator) -> Parameters:
         styles = np.repeat(np.resize(Policy().styles, n_each), len(models) // n_each)
@@ -109,10 +102,10 @@ class _Form:
             climbs.climb(stage, begin, Limits(stopping.max_iter, stopping.tol(weight)))
         )
         logs = np.fmax(ends.log_likelihood, -np.inf) * self.run.total_weight / weight
-        least = np.min(ends.counts, 1, where=ends.parameters.alive, initial=np.inf)
-        least = np.where(np.isfinite(climbs.scores_of(ends)), least, 0)
+        counts = np.where(ends.parameters.alive, ends.counts, np.inf)
+        least = np.where(np.isfinite(climbs.scores_of(ends)), counts.min(1), 0)
         for index, position in enumerate(order):
-            models[position].offer(ends, index, logs[index], least[index], on_all_rows)
+            models[position].offer(ends, index, logs[index], least[index])
 
 
 @dataclass(eq=False)
@@ -126,8 +119,8 @@ class _Model:
     log_likelihood: float = -np.inf
     least_count: float = 0
     highest: float = -np.inf
-    n_stalled: int = -1
-    """Rounds of moves without a gain; -1 before the first."""
+    collapsing: Parameters | None = None
+    """The unsound run that rose highest."""
 
     @property
     def count(self) -> int:
@@ -155,15 +148,21 @@ class _Model:
             self.log_likelihood + self.run.log_likelihood_offset - is_priced * self.price,
         )
 
-    def offer(self, ends: EMState, index: int, log: float, least: float, is_final: bool) -> None:
-        is_sound, has_moved = least > self._fewest_rows, self.n_stalled >= 0 and not is_final
-        if has_moved:  # or moves would seek out slivers
-            is_sound &= least >= min(self.least_count, 2 * self.form.width + 2)
-        elif not is_sound:
-            self.highest = max(self.highest, log)
-        if is_final or self.state is None or (is_sound, log) > (self.is_sound, self.log_likelihood):
+    def offer(self, ends: EMState, index: int, log: float, least: float) -> None:
+        is_sound = least > self._fewest_rows
+        if not is_sound and log > self.highest:
+            self.highest, self.collapsing = log, take(ends.parameters, index)
+        if self.state is None or (is_sound, log) > (self.is_sound, self.log_likelihood):
             self.state, self.log_likelihood, self.least_count = take(ends, index), log, least
             self.constraint = self.state.constraint
+
+    def begin_again(self) -> list[Parameters]:
+        """Its starts for all rows, on which a collapse onto a few sampled ones does not recur."""
+        starts = [self.parameters]
+        if self.collapsing is not None and self.highest > self.log_likelihood:
+            starts.append(self.collapsing)
+        self.state, self.highest = None, -np.inf
+        return starts
 
     def adopted(self, other: "_Model") -> Parameters:
         """Across forms of matrix, only the variances carry over."""
@@ -179,19 +178,6 @@ class _Model:
         ours = standard_parameters(self.form.structure, run.columns.units, None, *parts)
         return ours._replace(log_weights=theirs.log_weights, family=run.model.components.family)
 
-    def moved(self, count: int, n_moves: int, rng: np.random.Generator) -> list[Parameters]:
-        """Its clusters rearranged, or with one more or one fewer."""
-        slots = np.arange(len(self.parameters.means))
-        log_weights = np.where(
-            (slots >= self.count) & (slots < count), 0, self.parameters.log_weights
-        )
-        state = self.state._replace(parameters=self.parameters._replace(log_weights=log_weights))
-        moves = Moves(self.form.structure, state, self.form.sites, rng)
-        if count < self.count:
-            return [_without_lightest(merged) for merged in moves.mergers(n_moves)]
-        proposals = moves.propose(n_moves, 1, False, count == self.count)
-        return [take(proposals, i) for i in range(n_moves if proposals else 0)]
-
     def result(self) -> Screened:
         n_groups = self.run.model.structure.n_groups(len(self.parameters.means))
         parameters = self.parameters._replace(whitener=self.parameters.whitener[:n_groups])
@@ -202,7 +188,7 @@ class _Model:
 def _climb(
     starts: dict[_Model, list[Parameters]], stopping: Stopping, on_all_rows: bool = False
 ) -> None:
-    by_form = defaultdict(list)
+    by_form: dict[_Form, list[tuple[_Model, Parameters]]] = defaultdict(list)
     for model, some in starts.items():
         by_form[model.form] += [(model, start) for start in some]
     for form, pairs in by_form.items():
@@ -213,40 +199,3 @@ def _climb(
 def _best_of(models: list[_Model]) -> tuple[_Model, _Model]:
     """By BIC, and by likelihood."""
     return max(models, key=_Model.rank), max(models, key=lambda model: model.rank(False))
-
-
-def _improve_leaders(models: list[_Model], rng: np.random.Generator, plan: Policy) -> None:
-    """The best few and the very best's neighbours, each until its moves have stalled."""
-    places = {(model.run.options.form, model.count): model for model in models}
-
-    def beside(model: _Model) -> list[_Model]:
-        near = (places.get((model.run.options.form, model.count + step)) for step in (-1, 0, 1))
-        return [other for other in near if other is not None and other.is_sound]
-
-    n_rounds, n_leaders = (int(np.ceil(plan.effort * n)) for n in policy.SCREEN_MOVES)
-    for _ in range(n_rounds):
-        leaders = sorted(models, key=_Model.rank, reverse=True)[:n_leaders]
-        active = dict.fromkeys(beside(leaders[0]) + [model for model in leaders if model.is_sound])
-        starts, before = {}, {model: model.log_likelihood for model in active}
-        for model in (model for model in active if model.n_stalled < policy.SCREEN_PATIENCE):
-            rival = max((other for other in models if other.count == model.count), key=_Model.rank)
-            starts[model], model.n_stalled = (
-                [model.parameters, model.adopted(rival)],
-                max(model.n_stalled, 0),
-            )
-            for other in beside(model):
-                starts[model] += other.moved(model.count, 6 if other is model else 2, rng)
-        if not starts:
-            return
-        _climb(starts, policy.SCREEN_LAST)
-        for model in starts:
-            form, gain = model.form, model.log_likelihood - before[model]
-            share = form.sample.rows.total_weight / form.run.total_weight
-            model.n_stalled = 0 if gain * share > policy.SCREEN_GAIN else model.n_stalled + 1
-
-
-def _without_lightest(parameters: Parameters) -> Parameters:
-    log_weights: NDArray = parameters.log_weights.copy()
-    log_weights[np.where(parameters.alive, log_weights, np.inf).argmin()] = DEAD
-    order = np.argsort(log_weights == DEAD, kind="stable")
-    return parameters._replace(log_weights=log_weights).of_components(order)
