@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
+from itertools import repeat
 
 from jaxgmm.numerics.container import core_limit
 from jaxgmm.numerics.hardware import Hardware
@@ -23,7 +25,9 @@ def in_threads[Item, Result](
         return [work(item) for item in items]
     workers = ThreadPoolExecutor(n_workers)
     try:
-        return list(workers.map(work, items))
+        # Each gets the caller's context, which holds the progress bar.
+        contexts = [copy_context() for _ in items]
+        return list(workers.map(Context.run, contexts, repeat(work), items))
     finally:
         workers.shutdown(cancel_futures=True)
 

@@ -48,7 +48,7 @@ class Stopping(NamedTuple):
 SHORT = Stopping(30, 0.02, 3e-5)
 LONG = Stopping(100, 0.001, 2e-6)
 
-SCREEN_SEEDS, SCREEN_ROWS = 2, 1024
+SCREEN_SEEDS, SCREEN_ROWS = 2, 512
 """For each model in a screening, and the size of the sample on which it begins."""
 SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(20, 0.01, 2e-5)
 SCREEN_MARGIN = 10

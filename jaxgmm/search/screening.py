@@ -5,9 +5,8 @@ clusters that any model has found for its count. Moves are left to the search, s
 would lead them to spikes. Models of one form of matrix share a compiled program.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +15,14 @@ from jaxgmm.data.coreset import coreset_size, draw_coreset
 from jaxgmm.kernels.em import EMState
 from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.parameters import Parameters, standard_parameters
+from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stack, take
 from jaxgmm.rows.arithmetic import Needs
 from jaxgmm.runtime.progress import task
 from jaxgmm.runtime.run import Run
-from jaxgmm.runtime.stages import run_alone
-from jaxgmm.runtime.threads import cpu_count
+from jaxgmm.runtime.stages import Stage, run_alone
+from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.search import climbs, policy
 from jaxgmm.search.climbs import Limits, Starts
 from jaxgmm.search.policy import Policy, Stopping
@@ -41,71 +41,79 @@ class Screened(NamedTuple):
 
 def screen(runs: list[Run], key: random.Key, plan: Policy) -> list[Screened]:
     """The runs differ only in their covariance types, and in how many components are alive."""
-    (sample_key, key), forms, models = random.subkeys(key, 2), {}, []
+    (sample_key, *keys), forms, models = random.subkeys(key, 1 + len(runs)), {}, []
     for run in runs:
-        own = run.options.form
-        if (name := (own.free, own.has_own_axes)) not in forms:
-            forms[name] = _Form(run, sample_key)
-        models.append(
-            _Model(run, forms[name], own.constraint(run.model.n_components, run.model.n_columns))
-        )
-    rng, n_seeds = np.random.default_rng(key), int(np.ceil(policy.SCREEN_SEEDS * plan.effort))
+        if (name := (run.options.form.free, run.options.form.has_own_axes)) not in forms:
+            forms[name] = _Form(run, sample_key, keys.pop())
+        models.append(forms[name].add(run))
+    n_seeds = int(np.ceil(policy.SCREEN_SEEDS * plan.effort))
+    # Side by side, which also compiles them so. The largest go first.
+    each_form = partial(in_threads, items=[*forms.values()][::-1], n_workers=cpu_count())
     with task("Screening"):
-        for form in forms.values():
-            own_models = [model for model in models if model.form is form] * n_seeds
-            form.climb(own_models, form.seeds(own_models, n_seeds, rng), policy.SCREEN_FIRST)
+        each_form(lambda form: form.begin(n_seeds))
         best = {k: _best_of([m for m in models if m.count == k]) for k in {m.count for m in models}}
-        _climb(
-            {m: [m.parameters, *map(m.adopted, best[m.count])] for m in models}, policy.SCREEN_FIRST
-        )
-        _climb(
-            {model: model.begin_again() for model in models}, policy.SCREEN_LAST, on_all_rows=True
-        )
+        starts = {
+            m: [m.parameters, *(m.adopted(o) for o in best[m.count] if o is not m)] for m in models
+        }
+        each_form(lambda form: form.climb(form.sample, starts, policy.SCREEN_FIRST))
+        starts = {model: model.begin_again() for model in models}
+        for form in forms.values():
+            form.climb(form.whole, starts, policy.SCREEN_LAST)
     return [model.result() for model in models]
 
 
 class _Form:
     """What the models of one compiled program share."""
 
-    def __init__(self, run: Run, key: random.Key) -> None:
+    def __init__(self, run: Run, sample_key: random.Key, key: random.Key) -> None:
         own, count, n_columns = run.options.form, run.model.n_components, run.model.n_columns
         run = run.with_alive(count, own.free.name)
         components = run.model.components._replace(constraint=own.constraint(count, n_columns))
         self.run = run = replace(run, model=run.model._replace(components=components))
-        self.structure, self.width = run.model.structure, run.model.structure.width(n_columns)
-        size, needs = coreset_size(count, self.width, policy.SCREEN_ROWS), Needs(mixed_size=np.inf)
-        rows = draw_coreset(run.rows, size, run.columns.units, key)
+        self.structure, self.key = run.model.structure, key
+        size, needs = (
+            coreset_size(count, self.structure.width(n_columns), policy.SCREEN_ROWS),
+            Needs(mixed_size=np.inf),
+        )
+        rows = draw_coreset(run.rows, size, run.columns.units, sample_key)
         self.whole = self.sample = replace(run.stage(_GROUP * cpu_count(), needs), most_runs=128)
         if rows is not run.rows:
             self.sample = replace(self.whole, rows=rows, layouts={})
+        self.models: list[_Model] = []
+        self.sample.driver  # noqa: B018  # chosen on the caller's thread, under its settings
 
-    def seeds(self, models: list["_Model"], n_each: int, rng: np.random.Generator) -> Parameters:
-        styles = np.repeat(np.resize(Policy().styles, n_each), len(models) // n_each)
-        keys = rng.integers(2**32, size=(len(models), 2), dtype=np.uint32)
-        return run_alone(climbs.draw_seeds(self.sample, keys, styles, [m.count for m in models]))
+    def add(self, run: Run) -> "_Model":
+        constraint = run.options.form.constraint(run.model.n_components, run.model.n_columns)
+        self.models.append(_Model(run, self.structure, constraint))
+        return self.models[-1]
+
+    def begin(self, n_each: int) -> None:
+        counts = np.repeat([model.count for model in self.models], n_each)
+        styles = np.tile(np.resize(Policy().styles, n_each), len(self.models))
+        keys = random.subkeys(self.key, len(counts))
+        seeds = run_alone(climbs.draw_seeds(self.sample, keys, styles, counts))
+        starts = {
+            m: [take(seeds, n_each * i + j) for j in range(n_each)]
+            for i, m in enumerate(self.models)
+        }
+        self.climb(self.sample, starts, policy.SCREEN_FIRST)
 
     def climb(
-        self,
-        models: list["_Model"],
-        starts: Parameters,
-        stopping: Stopping,
-        on_all_rows: bool = False,
+        self, stage: Stage, starts: dict["_Model", list[Parameters]], stopping: Stopping
     ) -> None:
-        """One run for each entry of `models`, which may repeat."""
-        stage = self.whole if on_all_rows else self.sample
-        weight, order = (
-            stage.rows.total_weight,
-            np.argsort([m.count for m in models], kind="stable"),
-        )
-        begin = take(Starts(starts, None, stack([model.constraint for model in models])), order)
+        # Like counts go together, as they take about as many steps.
+        models = sorted(self.models, key=lambda model: model.count)
+        owners = [model for model in models for _ in starts[model]]
+        begin = stack([Starts(start, None, m.constraint) for m in models for start in starts[m]])
+        weight = stage.rows.total_weight
         ends = run_alone(
             climbs.climb(stage, begin, Limits(stopping.max_iter, stopping.tol(weight)))
         )
         logs = np.fmax(ends.log_likelihood, -np.inf) * self.run.total_weight / weight
         counts = np.where(ends.parameters.alive, ends.counts, np.inf)
         least = np.where(np.isfinite(climbs.scores_of(ends)), counts.min(1), 0)
-        for index, position in enumerate(order):
-            models[position].offer(ends, index, logs[index], least[index])
+        for index, model in enumerate(owners):
+            model.offer(ends, index, logs[index], least[index])
 
 
 @dataclass(eq=False)
@@ -113,9 +121,10 @@ class _Model:
     """One type and count, with the best run so far."""
 
     run: Run
-    form: _Form
+    structure: Structure
+    """That of its `free` type, in which it climbs."""
     constraint: Constraint
-    state: Any = None
+    parameters: Any = None
     log_likelihood: float = -np.inf
     least_count: float = 0
     highest: float = -np.inf
@@ -125,10 +134,6 @@ class _Model:
     @property
     def count(self) -> int:
         return self.run.n_alive
-
-    @property
-    def parameters(self) -> Parameters:
-        return self.state.parameters
 
     @cached_property
     def price(self) -> float:
@@ -140,7 +145,9 @@ class _Model:
 
     @property
     def _fewest_rows(self) -> float:
-        return 0.5 + self.form.width * (not self.run.model.structure.is_tied)
+        return 0.5 + self.structure.width(self.run.model.n_columns) * (
+            not self.run.model.structure.is_tied
+        )
 
     def rank(self, is_priced: bool = True) -> tuple[bool, float]:
         return (
@@ -152,22 +159,22 @@ class _Model:
         is_sound = least > self._fewest_rows
         if not is_sound and log > self.highest:
             self.highest, self.collapsing = log, take(ends.parameters, index)
-        if self.state is None or (is_sound, log) > (self.is_sound, self.log_likelihood):
-            self.state, self.log_likelihood, self.least_count = take(ends, index), log, least
-            self.constraint = self.state.constraint
+        if self.parameters is None or (is_sound, log) > (self.is_sound, self.log_likelihood):
+            self.parameters, self.constraint = take((ends.parameters, ends.constraint), index)
+            self.log_likelihood, self.least_count = log, least
 
     def begin_again(self) -> list[Parameters]:
         """Its starts for all rows, on which a collapse onto a few sampled ones does not recur."""
         starts = [self.parameters]
         if self.collapsing is not None and self.highest > self.log_likelihood:
             starts.append(self.collapsing)
-        self.state, self.highest = None, -np.inf
+        self.parameters, self.highest = None, -np.inf
         return starts
 
     def adopted(self, other: "_Model") -> Parameters:
         """Across forms of matrix, only the variances carry over."""
-        theirs, run, structure = other.parameters, self.run, other.form.structure
-        if structure == self.form.structure:
+        theirs, run, structure = other.parameters, self.run, other.structure
+        if structure == self.structure:
             return theirs
         units, redundant = other.run.columns.units, other.run.redundant
         if redundant is not None:
@@ -175,7 +182,7 @@ class _Model:
         variances = structure.diagonal(structure.covariance(theirs.whitener)) * units.scale**2
         kept = slice(None) if run.redundant is None else ~run.redundant.is_dropped
         parts = units.restore(theirs.means)[:, kept], variances[:, kept]
-        ours = standard_parameters(self.form.structure, run.columns.units, None, *parts)
+        ours = standard_parameters(self.structure, run.columns.units, None, *parts)
         return ours._replace(log_weights=theirs.log_weights, family=run.model.components.family)
 
     def result(self) -> Screened:
@@ -185,17 +192,7 @@ class _Model:
         return Screened(parameters, float(self.log_likelihood), self.is_sound, highest)
 
 
-def _climb(
-    starts: dict[_Model, list[Parameters]], stopping: Stopping, on_all_rows: bool = False
-) -> None:
-    by_form: dict[_Form, list[tuple[_Model, Parameters]]] = defaultdict(list)
-    for model, some in starts.items():
-        by_form[model.form] += [(model, start) for start in some]
-    for form, pairs in by_form.items():
-        if pairs:
-            form.climb([m for m, _ in pairs], stack([s for _, s in pairs]), stopping, on_all_rows)
-
-
-def _best_of(models: list[_Model]) -> tuple[_Model, _Model]:
+def _best_of(models: list[_Model]) -> list[_Model]:
     """By BIC, and by likelihood."""
-    return max(models, key=_Model.rank), max(models, key=lambda model: model.rank(False))
+    both = max(models, key=_Model.rank), max(models, key=lambda model: model.rank(False))
+    return list(dict.fromkeys(both))

@@ -105,6 +105,22 @@ def selection(settings: Settings) -> None:
     )
 
 
+def models(settings: Settings) -> None:
+    if not found("mclust"):
+        return
+    columns = "first call", "again", "Mclust", "ratio", "BIC gained"
+    heading("The default select of 14 types and K=1..9: seconds", "table", *columns)
+    shapes = [(150, 4, 3), (1000, 3, 4), (5000, 4, 4), (5000, 10, 5), (30_000, 3, 6)]
+    for shape in shapes[: 1 if settings.tiny else None]:
+        x = tools.clusters(shape, settings.seed, 2)
+        first, result = timed(call := partial(gm.select, x, range(1, 10)))
+        again = float(np.median([timed(call)[0] for _ in range(settings.repeats)]))
+        (peer,) = peers.mclust([(x, x[:10])])
+        assert peer is not None
+        name = "N={:,} D={} K={}".format(*shape)
+        row(name, first, again, peer.seconds, peer.seconds / again, peer.bic - result.best.bic)
+
+
 def defaults(settings: Settings) -> None:
     if not found("sklearn"):
         return

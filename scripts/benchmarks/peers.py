@@ -5,9 +5,12 @@ import subprocess
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+# R's matrices here are too small to gain from BLAS threads, which only slow it down.
+_ONE_THREAD = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
 
 
 def bayesm(
@@ -27,10 +30,8 @@ def bayesm(
             *([trace, traced] if traced else []),
         ]
         command = ["Rscript", Path(__file__).with_name("bayesm.R"), *map(str, arguments)]
-        # Its matrices are too small to gain from BLAS threads, which only slow it down.
-        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         seconds = float(
-            subprocess.run(command, check=True, capture_output=True, env=environment).stdout
+            subprocess.run(command, check=True, capture_output=True, env=_ONE_THREAD).stdout
         )
         return seconds, np.fromfile(trace) if traced else None
 
@@ -39,10 +40,21 @@ def bayesm_steps(x: np.ndarray, n_components: int, n_sweeps: int) -> float:
     return bayesm(x, n_components, n_sweeps)[0]
 
 
+class Clustering(NamedTuple):
+    """The mean log density and the labels of new rows; and the fit's own BIC and time."""
+
+    density: float
+    labels: np.ndarray
+    bic: float = np.nan
+    seconds: float = np.nan
+
+
 def mclust(
-    splits: list[tuple[np.ndarray, np.ndarray]], n_components: int, covariance_type: str
-) -> list[tuple[float, np.ndarray] | None]:
-    """For each pair: the second table's mean log density and labels, from a fit to the first."""
+    splits: list[tuple[np.ndarray, np.ndarray]],
+    n_components: int = 0,
+    covariance_type: str = "full",
+) -> list[Clustering | None]:
+    """For each pair, from a fit to the first table. With no count, it chooses the model itself."""
     n_columns = splits[0][0].shape[1]
     model = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}[covariance_type]
     with tempfile.TemporaryDirectory() as name:
@@ -52,10 +64,15 @@ def mclust(
             test.tofile(folder / f"{number}.test")
         line = f"{n_columns} {n_components} {model if n_columns > 1 else model[0]}\n"
         (folder / "cases.txt").write_text("".join(f"{i} {line}" for i in range(len(splits))))
-        subprocess.run(["Rscript", Path(__file__).with_name("mclust.R"), folder], check=True)
+        subprocess.run(
+            ["Rscript", Path(__file__).with_name("mclust.R"), folder], check=True, env=_ONE_THREAD
+        )
         paths = (folder / f"{number}.result" for number in range(len(splits)))
         results = [np.fromfile(path) if path.exists() else None for path in paths]
-    return [None if result is None else (result[0], result[1:]) for result in results]
+    return [
+        None if result is None else Clustering(result[0], result[3:], *result[1:3])
+        for result in results
+    ]
 
 
 def scikit_learn(x: np.ndarray, n_components: int, **options: Any) -> Any:

@@ -78,8 +78,6 @@ def simulated_cases(settings: Settings) -> Iterator[Case]:
 
 def scores(case: Case, covariance_type: str, method: str) -> np.ndarray:
     """Mean ARI and held-out log density. Minus infinity where a peer returns no fit."""
-    from sklearn.metrics import adjusted_rand_score
-
     k, options = case.n_components, {"covariance_type": covariance_type}
     if method == "sample" and covariance_type != "full":  # which keeps the section short
         return np.full(2, np.nan)
@@ -94,11 +92,17 @@ def scores(case: Case, covariance_type: str, method: str) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=gm.ConvergenceWarning):
             fits = [(getattr(gm, method)(s.train, k, **options), s.test) for s in case.splits]
         answers = [(fit.log_density(test).mean(), fit.predict(test)) for fit, test in fits]
+    return _mean_scores(case, answers)
+
+
+def _mean_scores(case: Case, answers: list) -> np.ndarray:
+    from sklearn.metrics import adjusted_rand_score
+
     if any(answer is None for answer in answers):
         return np.array([np.nan if case.splits[0].labels is None else -np.inf, -np.inf])
     each = [
         (np.nan if split.labels is None else adjusted_rand_score(split.labels, predicted), density)
-        for split, (density, predicted) in zip(case.splits, answers, strict=True)
+        for split, (density, predicted, *_) in zip(case.splits, answers, strict=True)
     ]
     return np.mean(each, 0)
 
@@ -124,7 +128,32 @@ def quality(settings: Settings) -> None:
     heading("Cases won, tied and lost", "call", "peer", "by ARI", "by density", "tied or won")
     by_method = dict(zip(methods, np.swapaxes(results, 0, 1), strict=True))
     for ours, peer in itertools.product(methods[:2], rivals):
-        leads = (by_method[ours] - by_method[peer]) / TIES
-        counts = np.transpose([(leads > 1).sum(0), (abs(leads) <= 1).sum(0), (leads < -1).sum(0)])
-        share = f"{1 - counts[:, 2].sum() / counts.sum():.0%}"
-        row(ours, peer, *(", ".join(map(str, each)) for each in counts), share)
+        row(ours, peer, *_tally(by_method[ours] - by_method[peer]))
+
+
+def chosen(settings: Settings) -> None:
+    """Each side chooses the covariance type, and K from 1 to 9."""
+    if not all(map(found, ("sklearn", "pandas", "mclust"))):
+        return
+    columns = [
+        f"{side}: {measure}" for measure in ("ARI", "density") for side in ("select", "Mclust")
+    ]
+    heading("Default choices of model, on held-out rows", "table", *columns)
+    leads = []
+    for case in [*real_cases(settings), *simulated_cases(settings)]:
+        fits = [(gm.select(train, range(1, 10)).best, test) for train, test, _ in case.splits]
+        ours = _mean_scores(
+            case, [(fit.log_density(test).mean(), fit.predict(test)) for fit, test in fits]
+        )
+        theirs = _mean_scores(case, peers.mclust([split[:2] for split in case.splits]))
+        row(case.name, *(f"{value:.3f}" for value in np.transpose([ours, theirs]).flat))
+        leads.append(ours - theirs)
+    heading("Cases won, tied and lost", "by ARI", "by density", "tied or won")
+    row(*_tally(np.array(leads)))
+
+
+def _tally(differences: np.ndarray) -> list[str]:
+    leads = differences / TIES
+    counts = np.transpose([(leads > 1).sum(0), (abs(leads) <= 1).sum(0), (leads < -1).sum(0)])
+    share = f"{1 - counts[:, 2].sum() / counts.sum():.0%}"
+    return [*(", ".join(map(str, each)) for each in counts), share]
