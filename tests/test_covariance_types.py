@@ -117,13 +117,21 @@ def test_a_sweep_of_rotations_keeps_right_angles_and_lowers_the_cost(seed, size,
 
 
 @slow
-@pytest.mark.parametrize("name", ["VEI", "EVV", "VVE"])
+@pytest.mark.parametrize("name", ["VEI", "VEV", "VVE"])
 def test_a_point_mass_gives_a_regularised_fit_of_the_same_form(name):
     x = np.vstack([np.zeros((100, 2)), blobs([[6, 5]], size=200)])
     fit = gm.fit(x, 2, covariance_type=name)
     assert fit.regularised and np.linalg.eigvalsh(fit.covariances).min() > 0
     assert adjusted_rand_score(x.any(1), fit.predict(x)) == 1
     assert_has_form(fit.covariances, name)
+
+
+@slow
+def test_an_equal_volume_keeps_a_point_mass_from_collapsing():
+    x = np.vstack([np.zeros((100, 2)), blobs([[6, 5]], size=200)])
+    fit, regularised = gm.fit(x, 2, covariance_type="EVV"), gm.fit(x, 2)
+    assert np.linalg.eigvalsh(fit.covariances).min() > regularised.variances.min()
+    assert_has_form(fit.covariances, "EVV")
 
 
 @pytest.mark.parametrize("name", CONSTRAINED)

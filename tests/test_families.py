@@ -165,7 +165,9 @@ def test_plain_em_never_lowers_the_likelihood(seed, dof, first_dof):
 
 @pytest.mark.slow
 def test_heavy_tails_and_noise_add_no_clusters():
-    plain, robust = (gm.select(ROWS, range(1, 5), **options) for options in ({}, BOTH))
+    plain, robust = (
+        gm.select(ROWS, range(1, 5), covariance_type="full", **options) for options in ({}, BOTH)
+    )
     assert plain.n_components > 2 and robust.n_components == 2
     assert adjusted_rand_score(TRUTH.predict(ROWS), robust.best.predict(ROWS)) > 0.9
     assert "2 t components and noise" in repr(robust.best)

@@ -120,9 +120,11 @@ def _probabilities(structure: Structure, scorer: Scorer, block: Block) -> Array:
 
 
 def _entropy_and_class(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "2 B"]:
-    shares = _probabilities(structure, scorer, block)
-    entropy = -(shares * plain_log(jnp.maximum(shares, 1e-300))).sum(0)
-    return jnp.stack([entropy, shares.argmax(0).astype(entropy.dtype)])
+    scores = score(structure, scorer, block, np.dtype(np.float32)).scores
+    shares, sources = scores.probabilities, np.arange(len(scores.odds), dtype=np.float32)[:, None]
+    entropy = -(shares * plain_log(jnp.maximum(shares, 1e-30))).sum(0)
+    # The likeliest has odds of 1, and XLA's argmax is many times slower.
+    return jnp.stack([entropy, jnp.where(scores.odds == 1, sources, 0).max(0)])
 
 
 _DENSITY = Query(make_scorer, _scores, _add_densities)

@@ -17,7 +17,7 @@ from jaxgmm.numerics.linalg import small_matmul, small_sum
 from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Bool, Float
 
-_MOST_ROUNDS, _LEAST_GAIN = 200, 1e-11
+_MOST_ROUNDS, _LEAST_GAIN = 200, 1e-7
 
 
 class Constraint(NamedTuple):

@@ -21,7 +21,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 def _broadcast(a: NDArray, *, shape: tuple, broadcast_dimensions: tuple, **_: Any) -> NDArray:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(a, new_axes), shape)
+    return np.broadcast_to(np.expand_dims(a, tuple(new_axes)), shape)
 
 
 def _slice(a: NDArray, *, start_indices: tuple, limit_indices: tuple, strides: Any) -> NDArray:

@@ -113,6 +113,6 @@ _registry_lock = threading.Lock()
 
 
 # Each program holds hundreds of memory mappings, and Linux ends a process that has 65,530.
-@lru_cache(maxsize=40)
+@lru_cache(maxsize=96)
 def _slot(*signature: Hashable) -> _Slot:
     return _Slot()

@@ -50,7 +50,7 @@ LONG = Stopping(100, 0.001, 2e-6)
 
 SCREEN_SEEDS, SCREEN_ROWS = 2, 512
 """For each model in a screening, and the size of the sample on which it begins."""
-SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(20, 0.01, 2e-5)
+SCREEN_FIRST, SCREEN_LAST = Stopping(15, 0.05, 1e-4), Stopping(20, 0.01, 5e-5)
 SCREEN_MARGIN = 10
 """In BIC. A model that the screening leaves farther behind than this is not searched."""
 

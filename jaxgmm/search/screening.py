@@ -79,6 +79,7 @@ class _Form:
         self.whole = self.sample = replace(run.stage(_GROUP * cpu_count(), needs), most_runs=128)
         if rows is not run.rows:
             self.sample = replace(self.whole, rows=rows, layouts={})
+            self.whole = run.stage(self.sample.width, Needs())  # few runs collapse there
         self.models: list[_Model] = []
         self.sample.driver  # noqa: B018  # chosen on the caller's thread, under its settings
 
