@@ -210,3 +210,9 @@ def test_the_default_selection_reaches_mclusts_bic(file, first, bic):
     best = gm.select(x, range(1, 10)).best
     assert best.bic < bic + 0.5 and not best.regularised
     assert np.bincount(best.predict(x)).min() > x.shape[1]
+
+
+def test_a_start_must_share_what_its_type_shares():
+    start = gm.Mixture([0.5, 0.5], IRIS[[0, 99]], variances=[[1] * 4, [2] * 4])
+    with pytest.raises(ValueError, match="form of covariance_type='EEI'"):
+        gm.fit(IRIS, 2, covariance_type="EEI", init=start)

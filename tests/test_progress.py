@@ -1,6 +1,8 @@
 """One bar for a call, only if it is wanted, and nothing left behind by Ctrl-C."""
 
+import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from helpers import blobs, slow_except
 import jaxgmm as gm
 from jaxgmm.runtime import progress
 from jaxgmm.runtime.programs import Program
+from jaxgmm.runtime.threads import in_threads
 
 X = blobs([0, 5])
 ROUND = gm.Mixture([1], [[2, 2]], scales=np.eye(2), degrees_of_freedom=9)
@@ -101,3 +104,19 @@ def test_an_interrupt_propagates_and_leaves_nothing_behind(name, bars, terminal,
     np.testing.assert_array_equal(gm.fit(X, 2, progress=False).means, fit.means)
     assert not bars
     assert work[name]() is not None and bars
+
+
+def test_long_work_on_other_threads_ends_after_an_interrupt():
+    has_begun, rounds = threading.Event(), itertools.count()
+
+    def work(is_interrupted):
+        if is_interrupted:
+            has_begun.wait()
+            raise KeyboardInterrupt
+        has_begun.set()
+        while next(rounds) < 10**8:
+            in_threads(abs, [0], 1)
+
+    with pytest.raises(KeyboardInterrupt):
+        in_threads(work, [True, False], 2)
+    assert next(rounds) < 10**8 and in_threads(abs, [-1, -2], 2) == [1, 2]

@@ -126,7 +126,7 @@ def by_optimum(
     lags = _lags(entries)
     # Of models that come to the same, as all dense ones do at K=1, one that can be sampled wins.
     ties = [
-        (not e.run.options.form.is_conjugate, e.score, lag)
+        (not e.run.options.form.is_conjugate, e.score, lag, e.fitted is None)
         for e, lag in zip(entries, lags, strict=True)
     ]
     winner = entries[place := np.lexsort(np.transpose(ties).round(3))[0]]
@@ -154,22 +154,26 @@ def _searched(
     searched too, and the leaders once more, with any more effort that the table can afford.
     """
     entries, plan = entries.copy(), fitting.plan
+    margin = SCREEN_MARGIN * max(plan.effort, 1)
     waiting = worthy = sorted(range(len(entries)), key=lambda position: entries[position].hope)
     while worthy:
         entries[worthy[0]] = entries[worthy[0]].searched(fitting)
         waiting = [position for position in waiting if position != worthy[0]]
         count(1)
-        order = [i for i in np.argsort(_lags(entries), kind="stable").tolist() if entries[i].fitted]
-        leader = entries[order[0]]
-        bar, guides = leader.score + SCREEN_MARGIN * max(plan.effort, 1), []
+        lags = _lags(entries)
+        order = [i for i in np.argsort(lags, kind="stable").tolist() if entries[i].fitted]
+        leader, guides = entries[order[0]], []
         if leader.has_many_optima:
             form = leader.run.options.form.conjugate
-            guides = [
-                leader,
-                *[entries[i] for i in order if entries[i].run.options.form == form][:1],
+            guides = [leader] + [entries[i] for i in order if entries[i].run.options.form == form][
+                :1
             ]
         worthy = [
-            i for i in waiting if entries[i].hope <= bar or any(map(entries[i].is_beside, guides))
+            i
+            for i in waiting
+            if entries[i].hope <= leader.score + margin
+            or lags[i] <= lags[order[0]]
+            or any(map(entries[i].is_beside, guides))
         ]
     harder = plan.for_many_optima(leader.run.model, leader.run.n_rows)
     for position in order[:N_SURVIVORS] if guides and harder != plan else ():

@@ -106,25 +106,21 @@ def likelihood_ratio_test(
         ]
 
     with showing(progress):
-        null, alternative = (
-            Fit.from_optima(f, run_alone(f.work()).optima) for f in fittings(table)
-        )
-        simulated, logs = _simulated(null, table, np.random.default_rng(rows_key)), []
+        observed = fittings(table)
+        null, alternative = (Fit.from_optima(f, run_alone(f.work()).optima) for f in observed)
+        simulated, logs = _simulated(null, observed[0].run, np.random.default_rng(rows_key)), []
         for part in counted("Replicates", pieces((n_replicates, table.values.size), BATCH_VALUES)):
-            some = [
-                f
-                for rows in islice(simulated, len(range(n_replicates)[part]))
-                for f in fittings(rows)
-            ]
-            logs += [
-                fitted.optima[0].log_likelihood for fitted in run_together([f.work() for f in some])
-            ]
+            tables = islice(simulated, len(range(n_replicates)[part]))
+            works = [fitting.work() for rows in tables for fitting in fittings(rows)]
+            logs += [fitted.optima[0].log_likelihood for fitted in run_together(works)]
     pairs = np.reshape([null.log_likelihood, alternative.log_likelihood, *logs], (-1, 2))
     statistics = 2 * np.maximum(pairs[:, 1] - pairs[:, 0], 0)
     return RatioTest(float(statistics[0]), statistics[1:], null, alternative)
 
 
-def _simulated(null: Fit, like: Table, rng: np.random.Generator) -> Iterator[Table]:
+def _simulated(null: Fit, run: Run, rng: np.random.Generator) -> Iterator[Table]:
+    """Without redundant columns, which add the same to both fits of the real table."""
+    like, kept = run.rows, slice(None) if run.redundant is None else ~run.redundant.is_dropped
     while True:
-        values = null.simulate(len(like.values), seed=int(rng.integers(2**31)))
+        values = null.simulate(len(like.values), seed=int(rng.integers(2**31)))[:, kept]
         yield replace(like, values=np.where(like.missing, np.nan, values))

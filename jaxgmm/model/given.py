@@ -63,11 +63,8 @@ def read_start(
     if "scales" in parts:
         scales = parts["scales"][:, kept][:, :, kept]
     else:
-        _require_form(
-            np.allclose(scales / model.structure.average_columns(scales), 1),
-            "init covariances",
-            model.structure,
-        )
+        shared = model.structure.average_columns(scales[: model.structure.n_groups(len(scales))])
+        _require_form(np.allclose(scales / shared, 1), "init covariances", model.structure)
         scales = scales[:, kept]
     parameters = standard_parameters(
         model.structure, units, parts["weights"], parts["means"][:, kept], scales

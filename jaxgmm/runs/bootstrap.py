@@ -19,6 +19,10 @@ BATCH_VALUES = 2**22
 def refit_resamples(fitting: Fitting, optimum: Optimum, count: int, key: random.Key) -> Parameters:
     """Each begins at the fit, and so stays in its basin."""
     run, rng, ends = fitting.run, np.random.default_rng(key), []
+    if run.n_rows != len(run.rows.values):
+        raise ValueError(
+            'The bootstrap cannot take rows on several hosts; method="information" can.'
+        )
     for part in counted("Replicates", pieces((count, run.rows.values.size), BATCH_VALUES)):
         works = []
         for _ in range(count)[part]:

@@ -53,7 +53,7 @@ class Fitting:
     max_iter: int
     tol: float
     needs_bound: bool = False
-    searches: dict[Hashable, tuple[Search, Found]] | None = None
+    searches: dict[Hashable, Found] | None = None
     """Fittings of one table can share it, as a search serves every model that its own contains."""
     hint: Parameters | None = None
     """An optimum of the likelihood. Given one, the likeliest of all that hold mass is returned."""
@@ -84,10 +84,10 @@ class Fitting:
         model, searches = (run.model.structure, run.n_alive), self.searches
         if searches is None or start is not None:
             searches = {}
+        search = Search(run, agreed(self.key, run.devices), self.plan)
         if model not in searches:
-            search = Search(run, agreed(self.key, run.devices), self.plan)
-            searches[model] = search, (yield from search.find(start))
-        return (yield from self._finish(*searches[model]))
+            searches[model] = yield from search.find(start)
+        return (yield from self._finish(search, searches[model]))
 
     def work_like(self, optimum: Optimum) -> Work[Optimum]:
         """From an optimum of other rows, by the estimator that gave that one."""
