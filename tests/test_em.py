@@ -178,7 +178,7 @@ def test_momentum_climbs_steadily_to_a_fixed_point_in_far_fewer_steps():
     first = gm.Mixture([0.2, 0.3, 0.5], [-1, 2, 3], [1, 1, 1])
     run = Run.create(MomentumEM(), Options(3), read_table(x))
     fitting = Fitting(run, np.zeros(2, np.uint32), Policy(), 2000, 1e-8)
-    fit = gm.Fit.from_optima(run, run_alone(fitting.work(run.read_start(first))).optima)
+    fit = gm.Fit.from_optima(fitting, run_alone(fitting.work(run.read_start(first))).optima)
     plain = gm.fit(x, 3, init=first, max_iter=20_000)
     assert fit.history[0] == pytest.approx(plain.history[0]) and fit.n_iter < plain.n_iter / 4
     assert fit.log_likelihood > plain.log_likelihood - 0.01

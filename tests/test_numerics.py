@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
-from jaxgmm.model.structures import STRUCTURES
+from jaxgmm.model.covariance_types import read_type
 from jaxgmm.numerics import linalg, random
 from jaxgmm.rows import products
 from jaxgmm.rows.allocation import draw_labels
@@ -84,7 +84,7 @@ def test_extreme_uniforms_never_pick_an_impossible_label():
     ],
 )
 def test_products_equal_those_with_written_out_features(covariance_type, way):
-    structure, rng = STRUCTURES[covariance_type], np.random.default_rng(0)
+    structure, rng = read_type(covariance_type).structure, np.random.default_rng(0)
     rows, shares = np.vstack([np.ones(7), rng.normal(size=(3, 7))]), rng.random((2, 7))
     left, right = features_of(structure).pairs(3)
     features, coefficients = rows[left] * rows[right], rng.normal(size=(2, len(left)))

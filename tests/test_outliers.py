@@ -8,9 +8,9 @@ import jaxgmm as gm
 from jaxgmm.analysis import outliers
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.units import Units
+from jaxgmm.model.covariance_types import read_type
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import Predictive
-from jaxgmm.model.structures import STRUCTURES
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def test_one_wide_gaussian_has_the_chi_squared_tail():
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
 def test_a_student_t_keeps_its_heavy_tail(covariance_type):
-    structure, dof = STRUCTURES[covariance_type], 4.0
+    structure, dof = read_type(covariance_type).structure, 4.0
     whitener = structure.from_diagonal(np.ones((1, 1, 2)))
     parameters = Parameters(np.zeros((1, 1)), np.zeros((1, 1, 2)), whitener)
     predictive = Predictive(

@@ -9,16 +9,16 @@ import jaxgmm as gm
 from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.units import Units
+from jaxgmm.model.covariance_types import read_type
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import Predictive
-from jaxgmm.model.structures import STRUCTURES
 
 pytestmark = pytest.mark.slow
 
 
 def random_students(covariance_type, n_columns, separation=1.0):
     """Three draws of two components, and an ensemble of their shape and size."""
-    rng, structure = np.random.default_rng(0), STRUCTURES[covariance_type]
+    rng, structure = np.random.default_rng(0), read_type(covariance_type).structure
     n_groups = 1 if covariance_type == "tied" else 2
     roots = rng.normal(size=(3, n_groups, n_columns, n_columns + 3))
     parameters = Parameters(

@@ -44,10 +44,17 @@ def test_a_regularised_fit_says_when_it_ran_out_of_steps():
 
 def test_a_point_mass_is_regularised_and_leaves_the_other_component_as_it_is():
     x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
-    fit, result = gm.fit(x, 2), gm.select(x, range(1, 4))
+    fit = gm.fit(x, 2)
     assert fit.regularised and fit.covariances[0].item() < 0.01
     assert fit.covariances[1].item() == pytest.approx(x[x > 0].var(), rel=0.01)
     assert fit.bic == pytest.approx(5 * np.log(400) - 2 * log_density(fit, x).sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("covariance_type", [None, "full"])
+def test_select_gives_a_point_mass_one_component(covariance_type):
+    x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
+    fit, result = gm.fit(x, 2), gm.select(x, range(1, 4), covariance_type=covariance_type)
     assert result.best.log_likelihood == pytest.approx(fit.log_likelihood, abs=0.05)
     assert result.n_components == 2 and result.choice.regularised and "regularised" in repr(result)
 

@@ -165,9 +165,8 @@ def _searched(
         leader, guides = entries[order[0]], []
         if leader.has_many_optima:
             form = leader.run.options.form.conjugate
-            guides = [leader] + [entries[i] for i in order if entries[i].run.options.form == form][
-                :1
-            ]
+            alike = [entries[i] for i in order if entries[i].run.options.form == form]
+            guides = [leader, *alike[:1]]
         worthy = [
             i
             for i in waiting
