@@ -25,7 +25,6 @@ from jaxgmm.kernels.momentum import MomentumEM
 from jaxgmm.kernels.variational import Variational
 from jaxgmm.model.options import Options
 from jaxgmm.model.prior import Prior
-from jaxgmm.model.structures import STRUCTURES
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import repeat
 from jaxgmm.runs.methods import METHODS, create_run
@@ -129,7 +128,7 @@ def main(argv: list[str] | None = None) -> Census:
     parser.add_argument("--shape", nargs=4, type=whole, metavar=names, required=True)
     parser.add_argument("--hlo", type=Path, metavar="FILE", help="write the optimised program")
     parser.add_argument("--method", choices=[*METHODS, "em", "variational"], default="blocked")
-    parser.add_argument("--covariance-type", choices=list(STRUCTURES), default="full")
+    parser.add_argument("--covariance-type", default="full")
     parser.add_argument("--family", choices=["gaussian", "t"], default="gaussian")
     parser.add_argument("--noise", action="store_true")
     parser.add_argument("--missing", type=float, default=0, help="the share of missing cells")
