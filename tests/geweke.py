@@ -217,6 +217,8 @@ def smallest_p_value(
     # Where each cell of the table lies among the prepared rows.
     cells = data.columns.units.standardise(template)
     prepared = np.asarray(data.blocks.rows)[:, 1:]
+    if missing.any():  # a missing cell holds 0, as may an observed one
+        prepared = np.where(data.blocks.pattern.is_missing, np.nan, prepared)
     places = [
         np.nonzero(np.isclose(prepared[:, j, :, None], cells[:, j])) for j in range(N_COLUMNS)
     ]

@@ -60,7 +60,7 @@ def test_geweke_catches_multipliers_that_ignore_their_rows(monkeypatch):
     gammas = Drawn.gammas
 
     def from_the_prior(self, scored, shares, shapes, rates):
-        return gammas(self, scored, shares, shapes, shapes[:, None] + 0 * rates)
+        return gammas(self, scored, shares, shapes, shapes + 0 * rates)
 
     monkeypatch.setattr(Drawn, "gammas", from_the_prior)
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, family="t")) < 1e-8

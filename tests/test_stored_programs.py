@@ -284,3 +284,12 @@ def test_a_read_only_disk_still_serves_what_it_has(compiles, folder, monkeypatch
         assert not compiles() and compiles(x=X.T) and compiles(x=X.T)
         patch.setenv(store.SETTING, str(folder / "new"))
         assert compiles()
+
+
+def test_a_loaded_programs_results_have_the_type_of_a_new_ones(folder):
+    def result():
+        programs._slot.cache_clear()
+        return Program(jax.lax.neg, (), jax.devices("cpu")[0], hardware.CPU)(X)
+
+    with jax.enable_x64(True):
+        assert jax.typeof(result()) == jax.typeof(result()) and any(folder.iterdir())

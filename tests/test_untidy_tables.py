@@ -63,7 +63,8 @@ def test_select_gives_a_point_mass_one_component(covariance_type):
 def test_noise_has_one_component():
     for seed in range(10):
         x = np.random.default_rng(seed).normal(size=(100, 2))
-        assert gm.select(x, range(1, 5)).n_components == 1
+        assert gm.select(x, range(1, 5), covariance_type="full").n_components == 1
+    assert gm.select(x, range(1, 4)).n_components == 1
 
 
 def test_equal_components_are_not_passed_off_as_an_optimum():

@@ -24,6 +24,7 @@ from jaxgmm.shapes import Float, NDArray
 _MAX_ITER, _TOL = 2000, 1e-8
 # A step that gains less than this in total cannot change a ranking. The winner runs to the end.
 _RANKING_GAIN = 0.02
+_TIE = 0.05
 
 
 class _Entry(NamedTuple):
@@ -53,6 +54,11 @@ class _Entry(NamedTuple):
     def hope(self) -> float:
         """The best score that the screening saw."""
         return self._score_at(self.screened.highest) if self.screened else -np.inf
+
+    @property
+    def can_gain(self) -> bool:
+        """Whether a search could improve it. One Gaussian has one optimum."""
+        return self.run.n_alive > 1 or not self.run.model.components.family.is_conjugate
 
     @property
     def has_many_optima(self) -> bool:
@@ -124,12 +130,8 @@ def by_optimum(
     with task("Models", None if screens else len(entries)) as count:
         entries = _searched(entries, fitting, count)
     lags = _lags(entries)
-    # Of models that come to the same, as all dense ones do at K=1, one that can be sampled wins.
-    ties = [
-        (not e.run.options.form.is_conjugate, e.score, lag, e.fitted is None)
-        for e, lag in zip(entries, lags, strict=True)
-    ]
-    winner = entries[place := np.lexsort(np.transpose(ties).round(3))[0]]
+    ranks = [(e.fitted is None, lag, e.score) for e, lag in zip(entries, lags, strict=True)]
+    winner = entries[place := ranks.index(min(ranks))]
     assert winner.fitted is not None
     fitting, optima = replace(fitting, run=winner.run, tol=_TOL), winner.fitted.optima
     if tol > _TOL and not (first := optima[0]).regularised:
@@ -155,7 +157,9 @@ def _searched(
     """
     entries, plan = entries.copy(), fitting.plan
     margin = SCREEN_MARGIN * max(plan.effort, 1)
-    waiting = worthy = sorted(range(len(entries)), key=lambda position: entries[position].hope)
+    # Of models that come to the same, as all dense ones do at K=1, one that can be sampled wins.
+    hopes = [entry.hope - _TIE * entry.run.options.form.is_conjugate for entry in entries]
+    waiting = worthy = np.argsort(hopes, kind="stable").tolist()
     while worthy:
         entries[worthy[0]] = entries[worthy[0]].searched(fitting)
         waiting = [position for position in waiting if position != worthy[0]]
@@ -170,8 +174,8 @@ def _searched(
         worthy = [
             i
             for i in waiting
-            if entries[i].hope <= leader.score + margin
-            or lags[i] <= lags[order[0]]
+            if entries[i].hope <= leader.score + margin * entries[i].can_gain - _TIE
+            or lags[i] <= lags[order[0]] - _TIE
             or any(map(entries[i].is_beside, guides))
         ]
     harder = plan.for_many_optima(leader.run.model, leader.run.n_rows)

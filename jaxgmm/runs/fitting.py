@@ -200,7 +200,8 @@ class Fitting:
         first = take(states, np.zeros(len(ends.means), int))
         starts = Starts(ends._replace(family=first.parameters.family), first.hyper)
         scores = search.scores((yield from search.climb_on(search.whole, starts, 3)))
-        scores[len(sound) :] -= policy.SAME_BASIN
+        # Any optimum near that basin climbs back into it, so a tie says nothing.
+        scores[len(sound) :] += -policy.SAME_BASIN if 0 in sound else 1
         if self.hint is not None:
             holds_mass = scores[: len(sound)] >= scores.max() - policy.MARGIN
             scores = np.r_[np.where(holds_mass, polished.states.objective[sound], -np.inf), -1e300]

@@ -1,5 +1,6 @@
 """Keep whole executables between processes, which spares their tracing as well as compiling."""
 
+import copyreg
 import io
 import os
 import pickle
@@ -27,6 +28,15 @@ _KNOWN_CODE = {*_LIBRARIES, "jaxgmm", "builtins", "copyreg", "functools"}
 _SOURCES = [
     sha256(p.read_bytes()).digest() for p in sorted(Path(__file__).parents[1].rglob("*.py"))
 ]
+
+
+def _automatic_layout() -> Any:
+    return getattr(jax.core.ShapedArray((), np.float32), "layout", None)
+
+
+# JAX compares this marker by identity, which pickle would lose. A loaded program's results would
+# then differ in type from a new program's.
+copyreg.pickle(type(_automatic_layout()), lambda _: (_automatic_layout, ()))
 
 
 def load_or_compile(signature: tuple, device: jax.Device, make: Callable[[], Compiled]) -> Compiled:
