@@ -127,7 +127,7 @@ class Fitting:
         sound = self._sound_optima(polished, votes, references, take(states.hyper, 0))
         rivals = [index for index in sound if index < len(votes)] if 0 in sound else []
         if self._is_constrained or self.hint is not None:
-            best = yield from self._judge_each(search, states, polished, list(sound))
+            best = yield from self._judge_each(search, ranked, polished, list(sound))
             bound = ranked.objective[0]
         else:
             best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
@@ -186,18 +186,18 @@ class Fitting:
         return rivals[highest], judged.objective[highest]
 
     def _judge_each(
-        self, search: Search, states: EMState, polished: Polished, sound: list[int]
+        self, search: Search, ranked: EMState, polished: Polished, sound: list[int]
     ) -> Work[int | None]:
         """For optima outside the search's basins, where a constraint or a hint leads EM.
 
-        The best basin's own start competes too, unless a constraint alone has moved EM from it.
+        The best basin itself competes too, unless a constraint alone has moved EM from it.
         """
         ends = take(polished.states.parameters, sound)
-        if not (self._is_constrained and 0 in sound) and not is_empty(states)[0].any():
-            ends = concatenate([ends, take(polished.first, [0])])
+        if not (self._is_constrained and 0 in sound) and not is_empty(ranked)[0].any():
+            ends = concatenate([ends, take(ranked.parameters, [0])])
         if len(ends.means) < 2:
             return sound[0] if sound else None
-        first = take(states, np.zeros(len(ends.means), int))
+        first = take(ranked, np.zeros(len(ends.means), int))
         starts = Starts(ends._replace(family=first.parameters.family), first.hyper)
         scores = search.scores((yield from search.climb_on(search.whole, starts, 3)))
         # Any optimum near that basin climbs back into it, so a tie says nothing.
