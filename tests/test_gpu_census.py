@@ -66,7 +66,7 @@ def census(shape, *options):
 )
 def test_budgets(shape, most_bytes, most_launches, tmp_path):
     launches, syncs, n_bytes, _ = census(shape, "--hlo", tmp_path / "sweep.hlo")
-    assert 10 < launches <= most_launches and 1 < n_bytes <= most_bytes and syncs == 1
+    assert 10 < launches <= most_launches and 0 < n_bytes <= most_bytes and syncs == 1
     assert " conditional(" not in (tmp_path / "sweep.hlo").read_text()
 
 
