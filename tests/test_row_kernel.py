@@ -87,3 +87,11 @@ def test_each_of_many_tables_keeps_its_own_rows(both_ways):
     tables = [blobs([0, gap], size=size) for gap, size in ((4, 60), (6, 90), (8, 75))]
     ours, usual = both_ways(lambda: [f.log_likelihood for f in gm.fit_many(tables, 2, n_init=2)])
     np.testing.assert_allclose(ours, usual, atol=1e-3)
+
+
+@slow
+def test_the_search_of_an_untidy_table_equals_the_cpus(both_ways):
+    """Clipped, rounded and vast values each add terms to the pass."""
+    x = np.vstack([blobs([[0, 0], [6, 6]], size=30).clip(-0.5, 6.5).round(1), [[1e13, 0]]])
+    ours, usual = both_ways(partial(gm.fit, x, 3, n_init=2))
+    np.testing.assert_array_equal(ours.predict(x), usual.predict(x))

@@ -28,10 +28,17 @@ def _slice(a: NDArray, *, start_indices: tuple, limit_indices: tuple, strides: A
     return a[tuple(map(slice, start_indices, limit_indices, strides or [1] * a.ndim))]
 
 
+def _pad(a: NDArray, filler: NDArray, *, padding_config: tuple) -> NDArray:
+    return np.pad(
+        a, [(before, after) for before, after, _ in padding_config], constant_values=filler
+    )
+
+
 _REARRANGEMENTS: dict[str, Callable] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "optimization_barrier": lambda *parts: parts,
+    "pad": _pad,
     "reshape": lambda a, new_sizes, **_: a.reshape(new_sizes),
     "slice": _slice,
     "squeeze": lambda a, dimensions: a.squeeze(dimensions),
