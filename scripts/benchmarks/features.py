@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 import jaxgmm as gm
-from benchmarks import core, peers, tools
+from benchmarks import peers, tools
 from benchmarks.samplers import quietly
-from benchmarks.tools import Settings, Shape, found, heading, row, steady, timed, warm_seconds
+from benchmarks.tools import Settings, Shape, found, heading, row, timed, warm_seconds
 
 
 def summary_run(shape: Shape, n_draws: int, n_new_rows: int) -> list[float]:
@@ -41,10 +41,6 @@ def tables(settings: Settings) -> None:
 
     shape = Shape(settings.size(100_000), 8, 5, 4)
     x = tools.clusters(shape, settings.seed)
-    gappy = np.where(np.random.default_rng(0).random(x.shape) < 0.1, np.nan, x)
-    for name, steps in [("EM", core.em_steps), ("Gibbs", core.gibbs_steps)]:
-        with_gaps, complete = (steady(partial(steps, rows, shape), settings) for rows in (gappy, x))
-        compare(f"{name} step, {shape}, 10% missing", with_gaps, "complete rows", complete)
     if not found("sklearn"):
         return
     sets = [tools.clusters((200, 2, 3), seed) for seed in range(20 if settings.tiny else 1000)]

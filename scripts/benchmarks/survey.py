@@ -125,7 +125,7 @@ def every_call(n_rows: int) -> dict[str, list[float]]:
     post = quietly(x, 3)
     calls: Calls = {
         "sample, with a progress bar": partial(quietly, x, 3, progress=True),
-        "select, BIC, K=1..5": partial(gm.select, x, range(1, 6)),
+        "select, BIC, K=1..5": partial(gm.select, x, range(1, 6), covariance_type="full"),
         "select, leave-one-out, K=1..5": partial(gm.select, x, range(1, 6), criterion="loo"),
         "evidence": partial(gm.evidence, x, 3),
         "resume and summary": lambda: post.resume(1).summary(),
