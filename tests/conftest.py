@@ -22,6 +22,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Most of the tests' time is compilation, so workers and subprocesses share it for one run."""
+    # In pyproject.toml, this would import the package before its checks are installed.
+    config.addinivalue_line("filterwarnings", "error::jaxgmm.ConvergenceWarning")
     if "JAXGMM_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

@@ -33,8 +33,6 @@ def _matches(value, hint):
 def _checked(function):
     signature = inspect.signature(function)
     hints = {n: p.annotation for n, p in signature.parameters.items() if _has_arrays(p.annotation)}
-    if not hints and not _has_arrays(signature.return_annotation):
-        return function
 
     def check(*arguments, **keywords):
         given = signature.bind(*arguments, **keywords).arguments
@@ -48,17 +46,21 @@ def _checked(function):
     return check
 
 
+def _check_shapes(function):
+    if any(map(_has_arrays, inspect.get_annotations(function).values())):
+        return jaxtyped(function, typechecker=_checked)
+    return function
+
+
 class _Loader(SourceFileLoader):
     def exec_module(self, module):
         """From the source, so that no checked bytecode is left for other programs."""
         tree = ast.parse(self.get_source(self.name))
         for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                place = 0 if isinstance(node, ast.ClassDef) else len(node.decorator_list)
-                node.decorator_list.insert(
-                    place, ast.copy_location(ast.Name("_check_shapes", ast.Load()), node)
-                )
-        module._check_shapes = jaxtyped(typechecker=_checked)
+            if isinstance(node, ast.FunctionDef):
+                name = ast.Name("_check_shapes", ast.Load())
+                node.decorator_list.append(ast.copy_location(name, node))
+        module._check_shapes = _check_shapes
         exec(compile(tree, self.path, "exec"), vars(module))
 
 

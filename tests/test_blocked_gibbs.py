@@ -71,8 +71,9 @@ def test_geweke_with_the_prior_of_format_1():
 class Miscounted(BlockedSweep):
     """Lets empty components into the shapes, but not into the rates."""
 
-    def draw_variates(self, key, model, learned, like, counts):
-        return super().draw_variates(key, model, learned, like, counts + 1e-9)
+    def draw_variates(self, key, model, learned, like, statistics):
+        statistics = statistics._replace(counts=statistics.counts + 1e-9)
+        return super().draw_variates(key, model, learned, like, statistics)
 
 
 @dataclass(frozen=True)

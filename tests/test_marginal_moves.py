@@ -91,7 +91,8 @@ def test_the_gradient_is_that_of_the_density_and_positions_round_trip(options):
     def look(target, position):
         mode = take(geweke.any_marginal(target, [1, 0]).approximations, 0)
         frame = coordinates.Coordinates.of(target.model, mode.hyper, mode.statistics)
-        point = frame.evaluate(target, DOUBLE, position, target.model.components.family)
+        like = target.model.blank()._replace(family=target.model.components.family)
+        point = frame.evaluate(target, DOUBLE, position, like)
         log_gammas = jnp.log(frame.shapes[:3]) + position[:3] / frame.shapes[:3] ** 0.5
         return point, frame.position(target.model, point.parameters, log_gammas)
 

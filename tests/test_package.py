@@ -4,10 +4,12 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import blobs
 
 import jaxgmm as gm
+from jaxgmm.data.units import Units
 from jaxgmm.kernels import requirements
 from jaxgmm.model.options import Options
 
@@ -43,6 +45,11 @@ assert dict(jax.config.values) == before
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_annotations_are_checked():
+    with pytest.raises(TypeError, match="points"):
+        Units(np.zeros(2), np.ones(2)).standardise(np.zeros(2, bool))
+
+
 def test_layers_import_only_from_those_before_them():
     root = Path(gm.__file__).parent
     for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
@@ -67,6 +74,8 @@ def test_the_table_of_methods_is_true():
         "noise=True": {"noise": True},
         "missing values": {"has_missing": True},
         "sample_weight": {"extras": ["sample_weight"]},
+        "errors": {"extras": ["errors"]},
+        "groups": {"extras": ["groups"]},
         "fixed covariances": {"fixed": {"covariances": 1}},
         "a learned concentration": {"prior": gm.Prior(None)},
         "rows on several hosts": {"spans_hosts": True},

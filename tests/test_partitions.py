@@ -48,7 +48,10 @@ def test_labels_follow_the_memberships(size, monkeypatch):
     monkeypatch.setattr(labelling, "_NEIGHBOURS", 16)
     ensemble, one = scattered(size, 1000)
     x = one.simulate(200, np.random.default_rng(1))[0]
-    labels, chances = labelling.member_labels(ensemble, x, KEY), prediction.memberships(one, x)
+    labels, chances = (
+        labelling.member_labels(ensemble, Table(x), KEY),
+        prediction.memberships(one, Table(x)),
+    )
     counts = np.array([np.bincount(row, minlength=size) for row in labels])
     expected = 1000 * chances
     assert (abs(counts - expected) < 5 * np.sqrt(expected * (1 - chances)) + 3).all()
@@ -61,7 +64,7 @@ def test_a_shortlist_that_misses_a_row_is_refused():
     means = np.r_[np.arange(40) * 30.0, 1e4 + np.arange(100) * 30][:, None]
     weights = np.r_[np.full(32, 1.0), np.full(108, 1e-12)]
     one = Ensemble.from_values(weights / weights.sum(), means, np.ones_like(means))
-    labels = labelling.member_labels(one.pick(np.zeros(2, int)), means[:40], KEY)
+    labels = labelling.member_labels(one.pick(np.zeros(2, int)), Table(means[:40]), KEY)
     np.testing.assert_array_equal(labels[:, 0], np.arange(40))
 
 
@@ -69,7 +72,7 @@ def test_coclustering_in_strips(monkeypatch, capsys):
     monkeypatch.setattr(partitions, "_PIECE_VALUES", 500)
     ensemble, one = scattered(4, 3)
     x = one.simulate(60, np.random.default_rng(1))[0]
-    chances = prediction.memberships(one, x)
+    chances = prediction.memberships(one, Table(x))
     with showing(True):
         together = partitions.coclustering(ensemble, Table(x))
     assert "Co-clustering" in capsys.readouterr().err

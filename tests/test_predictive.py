@@ -8,6 +8,7 @@ from scipy import special, stats
 import jaxgmm as gm
 from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
+from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units
 from jaxgmm.model.covariance_types import read_type
 from jaxgmm.model.parameters import Parameters
@@ -62,7 +63,9 @@ def test_rows_with_gaps_get_the_marginal_of_each_t(covariance_type, n_columns, s
     x[:2] *= [[100], [1e25]]
     x[4:][rng.random(x[4:].shape) < 0.4] = x[-1] = np.nan
     expected = [by_scipy(ensemble, predictive, row) for row in x]
-    np.testing.assert_allclose(prediction.log_density(ensemble, x, predictive), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        prediction.log_density(ensemble, Table(x), predictive), expected, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
@@ -71,7 +74,7 @@ def test_wide_complete_rows(covariance_type):
     x = ensemble.simulate(4, np.random.default_rng(1))[0] * [[1], [1], [1], [1e6]]
     expected = [by_scipy(ensemble, predictive, row) for row in x]
     np.testing.assert_allclose(
-        prediction.log_density(ensemble, x, predictive), expected, rtol=1e-10
+        prediction.log_density(ensemble, Table(x), predictive), expected, rtol=1e-10
     )
 
 
@@ -80,8 +83,8 @@ def test_long_runs_of_one_pattern_score_as_single_rows_do():
     x = ensemble.simulate(20_000, np.random.default_rng(1))[0]
     x[:9000, 0] = x[15_000:, 1:] = np.nan
     np.testing.assert_allclose(
-        prediction.log_density(ensemble, x, predictive)[::500],
-        prediction.log_density(ensemble, x[::500], predictive),
+        prediction.log_density(ensemble, Table(x), predictive)[::500],
+        prediction.log_density(ensemble, Table(x[::500]), predictive),
     )
 
 

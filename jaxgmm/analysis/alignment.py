@@ -41,7 +41,7 @@ def find_orders(
     Places follow `init`, if there is one, and otherwise `usual_order`. If some draws are marked as
     typical, those alone say what each place means.
     """
-    ensemble, size = ensemble.without_backgrounds(), ensemble.n_components
+    ensemble, size = ensemble.without_backgrounds().without_groups(), ensemble.n_components
     n_points = int(np.clip(32 * size, 128, 1024))
     n_features = ensemble.structure.n_features(ensemble.n_columns)
     kind = hardware.of_device(device := ensemble.device_for(n_points))
@@ -85,7 +85,7 @@ def find_orders(
         is_rare = np.take_along_axis(in_use, orders, 1).mean(0) < 0.5
         average = average[usual_order(means, is_rare, exchangeable)]
     else:
-        init = init._replace(family=init.family.without_backgrounds())
+        init = init._replace(family=init.family.without_backgrounds(), groups=None)
         at_start = jax.device_get(program(repeat(init, group_size), block, blank)[0])[0]
         average = average[_assign(_gains(average[None], at_start), exchangeable)[0]]
     found, every = [], groups(np.arange(ensemble.size))

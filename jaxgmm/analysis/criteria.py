@@ -17,13 +17,13 @@ from jaxgmm.shapes import Float, NDArray
 
 def pointwise_log_likelihood(ensemble: Ensemble, table: Table) -> Float[NDArray, "S N"]:
     """Of each row and, where it is known, its label."""
-    result = prediction.member_log_densities(ensemble, table.values)
+    result = prediction.member_log_densities(ensemble, table)
     if table.labels is not None:
         known = np.flatnonzero(table.labels >= 0)
         for part in np.array_split(
             known, len(known) * ensemble.size * ensemble.n_components // 2**23 + 1
         ):
-            probabilities = prediction.member_memberships(ensemble, table.values[part])
+            probabilities = prediction.member_memberships(ensemble, table.take(part))
             own = probabilities[np.arange(len(part)), :, table.labels[part]]
             result[:, part] += np.log(np.maximum(own, 1e-300)).T
     return result
@@ -50,7 +50,7 @@ def classes(ensemble: Ensemble, table: Table) -> list[Classes]:
     """For each member of a flat ensemble."""
     size, n_sources = ensemble.size, ensemble.n_sources
     entropies, sizes = np.zeros(size), np.zeros((size, n_sources))
-    for members, rows, values in evaluate(prediction.EACH_CLASS, ensemble, table.values):
+    for members, rows, values in evaluate(prediction.EACH_CLASS, ensemble, table):
         weights = np.ones(len(values)) if table.weights is None else table.weights[rows]
         for member, (entropy, label) in zip(members, np.moveaxis(values, 0, -1), strict=False):
             entropies[member] += weights @ entropy
@@ -117,14 +117,22 @@ class Classification(NamedTuple):
 
 def known_memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N sources"]:
     """A row with a label is certain."""
-    memberships = prediction.memberships(ensemble, table.values)
+    memberships = prediction.memberships(ensemble, table)
     if table.labels is not None:
         memberships[table.labels >= 0] = np.eye(ensemble.n_sources)[table.labels[table.labels >= 0]]
     return memberships
 
 
+def scored_log_likelihood(run: Run, parameters: Parameters, own: float) -> float:
+    """That which criteria take, from the algorithm's `own`. Only for Gaussians is the density of
+    redundant columns a factor of its own."""
+    if run.redundant is None or parameters.family.is_conjugate or parameters.groups is not None:
+        return own + run.log_likelihood_offset
+    return whole_log_likelihood(run, parameters)
+
+
 def whole_log_likelihood(run: Run, parameters: Parameters) -> float:
-    """Of all columns. Only for Gaussians is the density of redundant ones a factor of its own."""
+    """Of all columns, at these very parameters."""
     ensemble, table = (
         Ensemble.of_run(run, parameters).widened(run.redundant),
         run.table.informative(),

@@ -35,6 +35,8 @@ class Ensemble:
     """NumPy arrays with any leading axes."""
     device: jax.Device | None = None
     """Where to evaluate it, if the user said where to run."""
+    groups: NDArray | None = None
+    """Their labels, if each has weights of its own."""
 
     @classmethod
     def from_values(
@@ -60,7 +62,7 @@ class Ensemble:
     def of_run(cls, run: Run, parameters: Parameters) -> "Ensemble":
         """What an algorithm found, which lacks the redundant columns."""
         device = next(filter(is_local, run.devices or ()), None)
-        return cls(run.model.structure, run.columns.units, parameters, device)
+        return cls(run.model.structure, run.columns.units, parameters, device, run.table.groups)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"device": None}  # it belongs to this process
@@ -124,12 +126,26 @@ class Ensemble:
         family = self.parameters.family.without_backgrounds()
         return replace(self, parameters=self.parameters._replace(family=family))
 
+    def without_groups(self) -> "Ensemble":
+        return replace(self, parameters=self.parameters._replace(groups=None), groups=None)
+
+    def of_group(self, number: int) -> "Ensemble":
+        """With its weights as the mixture's own."""
+        assert self.parameters.groups is not None
+        log_weights = self.parameters.log_weights + self.parameters.groups.log_ratios[..., number]
+        own = replace(self, parameters=self.parameters._replace(log_weights=log_weights))
+        return own.without_groups()
+
     def thinned(self, most: int) -> "Ensemble":
         """At most `most` members, evenly spread."""
         return self.pick(np.linspace(0, self.size - 1, min(most, self.size)).round().astype(int))
 
     def weights(self) -> Float[NDArray, "... K"]:
         return np.exp(self.parameters.log_weights) * self.parameters.family.component_share
+
+    def group_weights(self) -> Float[NDArray, "... groups K"]:
+        share = np.asarray(self.parameters.family.component_share)[..., None]
+        return np.exp(self.parameters.own_log_weights).swapaxes(-1, -2) * share
 
     def means(self) -> Float[NDArray, "... K D"]:
         return self.units.restore(self.parameters.means)
@@ -151,6 +167,8 @@ class Ensemble:
         self, n: int, generator: np.random.Generator
     ) -> tuple[Float[NDArray, "n D"], Int[NDArray, " n"]]:
         """Rows and their components, or -1. Each row comes from a random member of its own."""
+        if self.groups is not None:
+            return self.without_groups().simulate(n, generator)
         rows, components = np.empty((n, self.n_columns)), np.empty(n, int)
         piece = 2**22 // sum(leaf.size for leaf in jax.tree.leaves(self.pick(0).parameters)) + 1
         if self.size == 1:

@@ -24,7 +24,7 @@ from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two, take
 from jaxgmm.numerics.hardware import Hardware
-from jaxgmm.rows.arithmetic import Arithmetic
+from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
 from jaxgmm.rows.products import most_blocks
 from jaxgmm.runtime.programs import Program
 from jaxgmm.runtime.progress import task
@@ -58,14 +58,17 @@ class Answer(NamedTuple):
 
 
 def evaluate(
-    query: Query, ensemble: Ensemble, x: Float[NDArray, "N D"], members: PyTree = None
+    query: Query, ensemble: Ensemble, table: Table, members: PyTree = None
 ) -> Iterator[Answer]:
-    """`members` has the ensemble's leading axes, and by default is its parameters."""
-    table, device = Table(x), ensemble.device_for(len(x))
+    """`members` has the ensemble's leading axes, and by default is its parameters. The rows'
+    errors and groups count, but not their weights or labels."""
+    table, device = table.unlabelled(), ensemble.device_for(n_rows := len(table.values))
+    ensemble = ensemble if "groups" in table.extras else ensemble.without_groups()
+    arithmetic = CENTRED if "errors" in table.extras else ensemble.arithmetic
     kind = hardware.of_device(device)
     n_workers = worker_count(kind)
     tile, n_blocks, arrangement = _layout(kind, ensemble, table)
-    static, brief = (query, ensemble.structure, ensemble.arithmetic), _is_few(ensemble, table)
+    static, brief = (query, ensemble.structure, arithmetic), _is_few(ensemble, table)
     run = Program(_evaluate, static, device, kind, n_workers > 1, brief)
     members = ensemble.parameters if members is None else members
 
@@ -84,7 +87,7 @@ def evaluate(
         for piece in _pieces(table, ensemble.units, tile.block_size, n_blocks, arrangement)
         for first in range(0, ensemble.size, tile.group_size)
     )
-    with task("Scoring", len(x) * ensemble.size) as count:
+    with task("Scoring", n_rows * ensemble.size) as count:
         while batch := list(islice(jobs, 8 * n_workers)):
             for answer in in_threads(work, batch, n_workers):
                 yield answer
@@ -104,12 +107,16 @@ def _layout(
     if kind.is_accelerator:  # its values are float64, and may all return to the host
         kind = kind._replace(scores=kind.scores // 16, features=kind.features // 16)
         size = min(n_rows, RUN_ROWS, max(ceil_power_of_two(len(table.values)), _FEW_ROWS))
-    arrangement, room = None, kind
+    arrangement, room, n_entries = None, kind, 0
+    if (errors := table.extras.get("errors")) is not None:
+        n_entries = structure.beside_errors(errors.ndim == 3).n_features(n_columns)
+        room = kind.for_one_of(n_entries)
     if table.has_missing:
-        arrangement = arrange(table.missing, structure.is_dense, [size, _FEW_ROWS], _OWN_ROWS)
+        is_dense = structure.is_dense and errors is None
+        arrangement = arrange(table.missing, is_dense, [size, _FEW_ROWS], _OWN_ROWS)
         size = arrangement.numbers.shape[1]
         if not arrangement.is_shared:  # each member has factors of its own for each row
-            room = kind._replace(scores=kind.scores // (1 + arrangement.room**2 // 3))
+            room = room.for_one_of(1 + arrangement.room**2 // 3)
     tile = choose_tile(room, structure, count, (size, n_columns), ensemble.size)
     if not kind.is_accelerator and arrangement is None:
         return tile, ceil_div(n_rows, tile.block_size), None
@@ -118,9 +125,8 @@ def _layout(
         some = arrangement and arrangement._replace(numbers=arrangement.numbers[:1])
         first = table if some else table.take(slice(size))
         shapes = make_blocks(first, ensemble.units, Layout(size, length=size), some)
-        most = most_blocks(
-            kind.for_one_of(tile.group_size), structure, count, shapes, count + n_columns
-        )
+        n_stored = count * (1 + 3 * n_entries) + n_columns
+        most = most_blocks(kind.for_one_of(tile.group_size), structure, count, shapes, n_stored)
         needed = len(arrangement.numbers) if arrangement else ceil_div(len(table.values), size)
         most = min(ceil_power_of_two(needed), most)
     return Tile(tile.group_size, size), most, arrangement

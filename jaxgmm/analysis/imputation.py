@@ -1,4 +1,4 @@
-"""Fill missing cells with their conditional means, or with draws."""
+"""Replace missing cells, or all that have errors, by their conditional means or by draws."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,38 +7,48 @@ from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import Query, evaluate
 from jaxgmm.data.blocks import Block
+from jaxgmm.data.errors import standard_errors
+from jaxgmm.data.table import Table
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import pieces
 from jaxgmm.rows.allocation import allocate
 from jaxgmm.rows.scores import Scorer, make_scorer, score
 from jaxgmm.runtime.progress import counted
-from jaxgmm.shapes import Array, Float, NDArray
+from jaxgmm.shapes import Array, Bool, Float, NDArray
 
 
-def expected(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N D"]:
-    result = x.astype(np.float64)
-    for part in counted("Imputing", pieces(x.shape, 2**22)):
-        rows, missing = result[part], np.isnan(x[part])
-        incomplete = missing.any(1)
-        filled = prediction.mean(_EXPECTED, ensemble, rows[incomplete], x.shape[1])
-        rows[missing] = ensemble.units.restore(filled)[missing[incomplete]]
+def expected(ensemble: Ensemble, table: Table, denoises: bool) -> Float[NDArray, "N D"]:
+    result = table.values.astype(np.float64)
+    for part in counted("Imputing", pieces(result.shape, 2**22)):
+        some = table.take(part)
+        unknown = _unknown_cells(some, denoises)
+        rows = unknown.any(1)
+        filled = prediction.mean(_EXPECTED, ensemble, some.take(rows), result.shape[1])
+        result[part][unknown] = ensemble.units.restore(filled)[unknown[rows]]
     return result
 
 
 def drawn(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], count: int, key: random.Key
+    ensemble: Ensemble, table: Table, denoises: bool, count: int, key: random.Key
 ) -> Float[NDArray, "count N D"]:
     """Each completed table comes from one member, as multiple imputation requires."""
     chosen = ensemble.pick(np.random.default_rng(key).integers(ensemble.size, size=count))
-    incomplete = np.flatnonzero(np.isnan(x).any(1))
-    result = np.repeat(x[None].astype(np.float64), count, axis=0)
+    unknown = _unknown_cells(table, denoises)
+    rows = np.flatnonzero(unknown.any(1))
+    result = np.repeat(table.values[None].astype(np.float64), count, axis=0)
     members = chosen.parameters, random.subkeys(key, count)
-    for group, part, values in evaluate(_DRAWN, chosen, x[incomplete], members):
-        cells = np.ix_(group, incomplete[part])
+    for group, part, values in evaluate(_DRAWN, chosen, table.take(rows), members):
+        cells = np.ix_(group, rows[part])
         filled = chosen.units.restore(values[:, : len(group)].swapaxes(0, 1))
-        result[cells] = np.where(np.isnan(result[cells]), filled, result[cells])
+        result[cells] = np.where(unknown[rows[part]], filled, result[cells])
     return result
+
+
+def _unknown_cells(table: Table, denoises: bool) -> Bool[NDArray, "N D"]:
+    if denoises and "errors" in table.extras:
+        return standard_errors(table) != 0
+    return np.isnan(table.values)
 
 
 def _expected_rows(structure: Structure, scorer: Scorer, block: Block) -> Float[Array, "D B"]:
@@ -47,7 +57,7 @@ def _expected_rows(structure: Structure, scorer: Scorer, block: Block) -> Float[
     own, rest = jnp.split(scored.scores.probabilities, [len(scored.linear)])
     filled = scored.missing.fill(own, None)[1:]
     backgrounds = scorer.family.background_rows(jnp.full_like(filled, 0.5))
-    return filled + (rest[:, None] * backgrounds).sum(0)
+    return filled + jnp.where(block.observed, 0, (rest[:, None] * backgrounds).sum(0))
 
 
 def _drawn_rows(structure: Structure, prepared: tuple, block: Block) -> Float[Array, "D B"]:
@@ -62,7 +72,8 @@ def _drawn_rows(structure: Structure, prepared: tuple, block: Block) -> Float[Ar
         filled.dtype
     )
     shares = allocation.shares(scored)[len(scored.linear) :, None]
-    return filled + (shares * scorer.family.background_rows(uniforms)).sum(0)
+    backgrounds = (shares * scorer.family.background_rows(uniforms)).sum(0)
+    return filled + jnp.where(block.observed, 0, backgrounds)
 
 
 _EXPECTED = Query(make_scorer, _expected_rows, prediction.add_members)

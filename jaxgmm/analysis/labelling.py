@@ -28,13 +28,12 @@ _LOG_NEGLIGIBLE = -23 * np.log(2)
 _LABELS_AT_ONCE = 16
 
 
-def member_labels(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], key: random.Key
-) -> Int[NDArray, "N S"]:
+def member_labels(ensemble: Ensemble, table: Table, key: random.Key) -> Int[NDArray, "N S"]:
     """The ensemble is flat."""
-    has_bound = ensemble.parameters.family.has_gaussian_components and not Table(x).has_missing
+    x, is_plain = table.values, not (table.has_missing or table.unlabelled().extras)
+    has_bound = ensemble.parameters.family.has_gaussian_components and is_plain
     if not has_bound or ensemble.n_components <= 2 * _SHORTLIST:
-        return _draw(ensemble, x, key)[0]
+        return _draw(ensemble, table, key)[0]
     z = (x - ensemble.units.centre) / ensemble.units.scale
     peaks = np.asarray(log_peaks(ensemble.structure, ensemble.parameters))
     sds = np.sqrt(ensemble.diagonals()) / ensemble.units.scale
@@ -45,13 +44,13 @@ def member_labels(
             # No row is nearer to a component than their box is along any one column.
             gaps = np.maximum(z[rows].min(0) - means, means - z[rows].max(0)).clip(0)
             ceilings = peaks - (gaps / sds).max(2) ** 2 / 2
-            result[rows] = _draw_among_nearest(ensemble, x[rows], own_key, ceilings)
+            result[rows] = _draw_among_nearest(ensemble, table.take(rows), own_key, ceilings)
             count(len(rows))
     return result
 
 
 def _draw_among_nearest(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], key: random.Key, ceilings: Float[NDArray, "S K"]
+    ensemble: Ensemble, table: Table, key: random.Key, ceilings: Float[NDArray, "S K"]
 ) -> Int[NDArray, "N S"]:
     """`ceilings` bound each weighted component's log density at these rows."""
     size, total = _SHORTLIST, ensemble.n_components
@@ -59,20 +58,21 @@ def _draw_among_nearest(
         order = np.argpartition(-ceilings, size, 1)
         rest = np.take_along_axis(ceilings, order[:, size, None], 1)[:, 0] + np.log(total - size)
         if (rest - ceilings.max(1)).max() < _LOG_NEGLIGIBLE:  # or it is sure to fail
-            places, least = _draw(ensemble.of_components(order[:, :size]), x, key)
+            places, least = _draw(ensemble.of_components(order[:, :size]), table, key)
             if (rest - least).max() < _LOG_NEGLIGIBLE:
                 return np.take_along_axis(order.T, places, 0)
         size *= 2
-    return _draw(ensemble, x, key)[0]
+    return _draw(ensemble, table, key)[0]
 
 
 def _draw(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], key: random.Key
+    ensemble: Ensemble, table: Table, key: random.Key
 ) -> tuple[Int[NDArray, "N S"], Float[NDArray, " S"]]:
     """Also a floor under each member's log densities."""
-    labels, least = np.empty((len(x), ensemble.size), np.int16), np.full(ensemble.size, np.inf)
+    labels = np.empty((len(table.values), ensemble.size), np.int16)
+    least = np.full(ensemble.size, np.inf)
     keyed = ensemble.parameters, random.subkeys(key, ensemble.size)
-    for members, part, values in evaluate(_EACH_LABEL, ensemble, x, keyed):
+    for members, part, values in evaluate(_EACH_LABEL, ensemble, table, keyed):
         drawn, peaks = np.moveaxis(values[:, : len(members)], 2, 0)
         labels[part, members[0] : members[-1] + 1] = drawn.round()
         least[members] = np.minimum(least[members], peaks.min(0))

@@ -16,6 +16,7 @@ from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import RUN_ROWS
 from jaxgmm.data.patterns import sort_by_pattern
+from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units
 from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedom
 from jaxgmm.numerics.arrays import ceil_div
@@ -65,7 +66,7 @@ def scores(
 
     A background is left out: its rows are the outliers, and it would make them all alike.
     """
-    ensemble = ensemble.without_backgrounds()
+    ensemble = ensemble.without_backgrounds().without_groups()
     result, missing = np.zeros(len(x)), np.isnan(x)
     incomplete = missing.any(1)
     # Every pattern needs a table of its own, so incomplete rows get fewer members.
@@ -116,7 +117,7 @@ class _Reference:
         return result
 
     def _log_density(self, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
-        return prediction.log_density(self.ensemble, x, self.predictive)
+        return prediction.log_density(self.ensemble, Table(x), self.predictive)
 
     def _probes(self, size: int) -> _Probes:
         ensemble, (log_weights, _, _, dofs) = self.ensemble, self.sources

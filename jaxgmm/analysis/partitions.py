@@ -44,9 +44,7 @@ def partition(ensemble: Ensemble, table: Table, term: Term) -> Int[NDArray, " N"
     """`ensemble` is aligned. Rows that most likely are noise get -1, and form no cluster."""
     labels, is_clustered = np.full(len(table.values), -1), np.ones(len(table.values), bool)
     if ensemble.n_sources > ensemble.n_components:
-        is_clustered = (
-            prediction.memberships(ensemble, table.values).argmax(1) < ensemble.n_components
-        )
+        is_clustered = prediction.memberships(ensemble, table).argmax(1) < ensemble.n_components
         is_clustered |= False if table.labels is None else table.labels >= 0
         ensemble, table = ensemble.without_backgrounds(), table.take(is_clustered)
     if is_clustered.any():
@@ -59,7 +57,7 @@ def _least_loss(ensemble: Ensemble, table: Table, term: Term) -> Int[NDArray, " 
     count, size = len(table.values), ensemble.n_components
     work = count * max(50, size * ensemble.structure.n_features(ensemble.n_columns) / 30)
     sample = ensemble.thinned(int(np.clip(1e9 / work, 100, 10_000 if count <= _FEW_ROWS else 1000)))
-    labellings = member_labels(sample, table.values, np.zeros(2, np.uint32))
+    labellings = member_labels(sample, table, np.zeros(2, np.uint32))
     if table.labels is not None:
         labellings[table.labels >= 0] = table.labels[table.labels >= 0, None]
     # Rows that hold nothing would each form a cluster of their own.
@@ -91,7 +89,7 @@ def _memberships(ensemble: Ensemble, table: Table) -> Iterator[Float[NDArray, "N
     for first in range(0, ensemble.size, step):
         # Always `step` members, so that one compiled shape serves.
         members = ensemble.pick(np.arange(first, first + step) % ensemble.size)
-        probabilities = prediction.member_memberships(members, table.values)
+        probabilities = prediction.member_memberships(members, table)
         probabilities = probabilities[:, : ensemble.size - first, : ensemble.n_components]
         if table.labels is not None:
             known = table.labels >= 0

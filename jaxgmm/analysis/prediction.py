@@ -22,40 +22,39 @@ from jaxgmm.shapes import Array, Float, Int, NDArray, PyTree
 
 
 def log_density(
-    ensemble: Ensemble, x: Float[NDArray, "N D"], predictive: Predictive | None = None
+    ensemble: Ensemble, table: Table, predictive: Predictive | None = None
 ) -> Float[NDArray, " N"]:
     """Log of the density averaged over the members, or over their Student-t predictives."""
+    predictive = None if "errors" in table.extras else predictive
     query = _DENSITY if predictive is None else _PREDICTIVE_DENSITY
-    logs = _log_mean(query, ensemble, x, predictive)
-    return np.subtract(logs, _log_volume(ensemble, x), out=logs)
+    logs = _log_mean(query, ensemble, table, predictive)
+    return np.subtract(logs, _log_volume(ensemble, table), out=logs)
 
 
-def memberships(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "N sources"]:
+def memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N sources"]:
     """Component probabilities averaged over the members."""
-    return mean(_MEMBERSHIP, ensemble, x, ensemble.n_sources)
+    return mean(_MEMBERSHIP, ensemble, table, ensemble.n_sources)
 
 
-def likeliest(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Int[NDArray, " N"]:
+def likeliest(ensemble: Ensemble, table: Table) -> Int[NDArray, " N"]:
     """The most probable component, or -1 for a background."""
-    labels = np.empty(len(x), int)
-    for part in counted("Scoring", pieces((len(x), ensemble.n_sources), 2**22)):
-        labels[part] = memberships(ensemble, x[part]).argmax(1)
+    labels = np.empty(len(table.values), int)
+    for part in counted("Scoring", pieces((len(table.values), ensemble.n_sources), 2**22)):
+        labels[part] = memberships(ensemble, table.take(part)).argmax(1)
     labels[labels >= ensemble.n_components] = -1
     return labels
 
 
-def member_log_densities(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> Float[NDArray, "S N"]:
-    result = np.empty((ensemble.size, len(x)))
-    for members, part, values in evaluate(_EACH_DENSITY, ensemble, x):
+def member_log_densities(ensemble: Ensemble, table: Table) -> Float[NDArray, "S N"]:
+    result = np.empty((ensemble.size, len(table.values)))
+    for members, part, values in evaluate(_EACH_DENSITY, ensemble, table):
         result[members[0] : members[-1] + 1, part] = values.T[: len(members)]
-    return np.subtract(result, _log_volume(ensemble, x), out=result)
+    return np.subtract(result, _log_volume(ensemble, table), out=result)
 
 
-def member_memberships(
-    ensemble: Ensemble, x: Float[NDArray, "N D"]
-) -> Float[NDArray, "N S sources"]:
-    result = np.empty((len(x), ensemble.size, ensemble.n_sources))
-    for members, part, values in evaluate(_EACH_MEMBERSHIP, ensemble, x):
+def member_memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N S sources"]:
+    result = np.empty((len(table.values), ensemble.size, ensemble.n_sources))
+    for members, part, values in evaluate(_EACH_MEMBERSHIP, ensemble, table):
         result[part, members[0] : members[-1] + 1] = values[:, : len(members)]
     return result
 
@@ -66,9 +65,9 @@ def row_pieces(ensemble: Ensemble, n_rows: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
-def mean(query: Query, ensemble: Ensemble, x: NDArray, width: int) -> Float[NDArray, "N width"]:
-    total = np.zeros((len(x), width))
-    for _, part, values in evaluate(query, ensemble, x):
+def mean(query: Query, ensemble: Ensemble, table: Table, width: int) -> Float[NDArray, "N width"]:
+    total = np.zeros((len(table.values), width))
+    for _, part, values in evaluate(query, ensemble, table):
         total[part] += values
     return np.divide(total, ensemble.size, out=total)
 
@@ -86,16 +85,16 @@ def prepare_draw(structure: Structure, arithmetic: Arithmetic, member: tuple) ->
     return make_scorer(structure, arithmetic, parameters), Drawn(key)
 
 
-def _log_mean(query: Query, ensemble: Ensemble, x: NDArray, members: PyTree = None) -> NDArray:
-    total = np.empty(len(x))
-    for group, part, values in evaluate(query, ensemble, x, members):
+def _log_mean(query: Query, ensemble: Ensemble, table: Table, members: PyTree = None) -> NDArray:
+    total = np.empty(len(table.values))
+    for group, part, values in evaluate(query, ensemble, table, members):
         total[part] = np.logaddexp(total[part], values) if group[0] else values
     return np.subtract(total, math.log(ensemble.size), out=total)
 
 
-def _log_volume(ensemble: Ensemble, x: NDArray) -> NDArray:
-    logs = np.log(ensemble.units.scale)
-    if not Table(x).has_missing:
+def _log_volume(ensemble: Ensemble, table: Table) -> NDArray:
+    logs, x = np.log(ensemble.units.scale), table.values
+    if not table.has_missing:
         return logs.sum()
     return np.concatenate([np.isfinite(x[part]) @ logs for part in pieces(x.shape)])
 

@@ -1,6 +1,6 @@
 """The scalar quantities of a run that summaries, diagnostics and trace plots report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.prediction import member_log_densities
+from jaxgmm.data.table import Table
 from jaxgmm.shapes import Bool, Float, NDArray
 
 _MOST_COLUMNS_CORRELATED = 4
+_MOST_GROUPS = 12
 
 
 class Quantity(NamedTuple):
@@ -60,7 +62,7 @@ def density_probes(ensemble: Ensemble, x: Float[NDArray, "N D"]) -> list[Quantit
     """The mixture's density at a few of the rows, which no labelling affects."""
     rows = x[:: len(x) // 4 + 1]
     rows = np.where(np.isnan(rows), ensemble.units.centre, rows)
-    logs = member_log_densities(ensemble, rows).reshape(*ensemble.shape, -1)
+    logs = member_log_densities(ensemble, Table(rows)).reshape(*ensemble.shape, -1)
     return [Quantity(f"log_density[probe {i}]", logs[..., i]) for i in range(len(rows))]
 
 
@@ -90,3 +92,32 @@ def read_quantities(given: Any, shape: tuple[int, ...]) -> list[Quantity]:
     if not quantities:
         raise ValueError("There are no values to summarise.")
     return quantities
+
+
+def largest_groups(table: Table) -> list[int]:
+    """Those that a summary lists. Theirs are the weights that a chain is slowest to move."""
+    if table.groups is None:
+        return []
+    sizes = np.bincount(table.extras["groups"], table.weights)
+    return sorted(np.argsort(-sizes, kind="stable")[:_MOST_GROUPS].tolist())
+
+
+def group_quantities(
+    ensemble: Ensemble, numbers: Iterable[int], components: Iterable[int]
+) -> Iterator[Quantity]:
+    """The concentration, and these groups' weights."""
+    if (groups := ensemble.parameters.groups) is None:
+        return
+    assert ensemble.groups is not None
+    yield Quantity("group_concentration", groups.masses.sum(-1))
+    for number in numbers:
+        weights, label = ensemble.of_group(number).weights(), ensemble.groups[number]
+        yield from (Quantity(f"group_weight[{label}, {k}]", weights[..., k], k) for k in components)
+
+
+def group_differences(
+    ensemble: Ensemble, numbers: Iterable[int], components: Iterable[int]
+) -> Iterator[Quantity]:
+    """The first group's weights less the second's."""
+    first, second = (ensemble.of_group(number).weights() for number in numbers)
+    return (Quantity(f"difference[{k}]", (first - second)[..., k], k) for k in components)

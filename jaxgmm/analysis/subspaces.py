@@ -1,5 +1,7 @@
 """The mixtures that some columns follow, on their own or given the others."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import log_softmax
 
@@ -12,11 +14,12 @@ from jaxgmm.shapes import Float, NDArray
 def marginal(ensemble: Ensemble, columns: list[int]) -> Ensemble:
     old = ensemble.parameters
     whitener, _, _ = ensemble.structure.split(old.whitener, columns, len(columns))
-    new = Parameters(
-        old.log_weights, old.means[..., columns], whitener, old.family.of_columns(columns)
-    )
-    return Ensemble(
-        ensemble.structure.of_columns(), take(ensemble.units, columns), new, ensemble.device
+    means, family = old.means[..., columns], old.family.of_columns(columns)
+    return replace(
+        ensemble,
+        structure=ensemble.structure.of_columns(),
+        units=take(ensemble.units, columns),
+        parameters=old._replace(means=means, whitener=whitener, family=family),
     )
 
 

@@ -47,6 +47,8 @@ def fit(
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
     labels: Any = None,
+    errors: Any = None,
+    groups: Any = None,
     n_init: int | None = None,
     seeding: str = "varied",
     effort: float = 1,
@@ -85,6 +87,12 @@ def fit(
         How many times each row counts.
     labels : array of shape (N,), optional
         The known component of each row, or -1.
+    errors : array or DataFrame of shape (N, D), or array of shape (N, D, D), optional
+        Known standard errors of the values, or each row's error covariance. The mixture is then
+        that of the true values. A DataFrame is matched by name.
+    groups : array of shape (N,), optional
+        The sample that each row comes from. Groups share the components, and each has weights of
+        its own, drawn around common ones.
     n_init : int, optional
         The number of starts that the search tries. By default it takes 32 at a time, fewer for
         costly models, until independent searches agree.
@@ -125,7 +133,8 @@ def fit(
     plan = read_policy(effort, n_init, seeding)
     if init is not None and (n_init not in (None, 1) or seeding != "varied"):
         raise ValueError("init is the one start, so n_init and seeding must be left unset.")
-    key, table = as_key(seed), read_training_table(x, sample_weight, labels, options.n_components)
+    key = as_key(seed)
+    table = read_training_table(x, sample_weight, labels, options.n_components, errors, groups)
     run = Run.create(em, options, table, read_dtype(dtype), read_devices(devices))
     fitting = Fitting(run, key, plan, max_iter, tol)
     with showing(progress), run.borrowing_rows():
@@ -150,6 +159,8 @@ def sample(
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
     labels: Any = None,
+    errors: Any = None,
+    groups: Any = None,
     n_chains: int = 8,
     n_warmup: int | None = None,
     n_draws: int | None = None,
@@ -170,7 +181,7 @@ def sample(
     ----------
     n_components : int or iterable of int
         With a range, the number of components is unknown, and uniform on it.
-    x, covariance_type, family, noise, fixed, sample_weight, labels
+    x, covariance_type, family, noise, fixed, sample_weight, labels, errors, groups
         As for `fit`, but weights must be whole numbers.
     seed, dtype, devices, progress
         As for `fit`.
@@ -203,7 +214,8 @@ def sample(
         raise ValueError("init and labels need one number of components, and not a range.")
     n_chains = as_count(n_chains, "n_chains")
     schedule, is_automatic = read_schedule(n_warmup, n_draws, thin)
-    key, table = as_key(seed), read_training_table(x, sample_weight, labels, n_components)
+    key = as_key(seed)
+    table = read_training_table(x, sample_weight, labels, n_components, errors, groups)
     moves = {"step_size": step_size, "n_leapfrog": n_leapfrog, "target_accept": target_accept}
     moves = {name: value for name, value in moves.items() if value is not None}
     run = create_run(
@@ -236,6 +248,7 @@ def sample(
     arguments = {
         "x": (table.values, table.names),
         **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
+        "groups": (table.extras.get("groups"), repr(np.array(table.groups).tolist())),
         **vars(run.options),
         "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
         "init": init

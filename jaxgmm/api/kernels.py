@@ -45,6 +45,7 @@ class _Origin:
     kernel: "Kernel"
     names: tuple[str, ...] | None
     labelled: tuple[int, ...]
+    n_groups: int
     n_chains: int
 
 
@@ -63,14 +64,21 @@ class Kernel(Options):
     algorithm: ClassVar[Algorithm]
 
     def prepare(
-        self, x: Any, *, sample_weight: Any = None, labels: Any = None, n_chains: int = 1
+        self,
+        x: Any,
+        *,
+        sample_weight: Any = None,
+        labels: Any = None,
+        errors: Any = None,
+        groups: Any = None,
+        n_chains: int = 1,
     ) -> Prepared:
         """Standardise rows once. Outside `jit`, it also checks them and works in float64.
 
         Parameters
         ----------
         x : rows, or what any kernel's `prepare` returned
-        sample_weight, labels
+        sample_weight, labels, errors, groups
             As for `gm.fit`.
         n_chains : int
             How many chains will share the rows, which sizes the blocks.
@@ -84,18 +92,21 @@ class Kernel(Options):
         if isinstance(x, Prepared):
             return x if x.origin.kernel is self else self._adopt(x)
         if not is_traced(x):
-            table = read_training_table(x, sample_weight, labels, self.n_components)
+            table = read_training_table(x, sample_weight, labels, self.n_components, errors, groups)
             table = requirements.training_rows(self.algorithm.traits.method, table)
-        elif sample_weight is None and labels is None:
+        elif all(extra is None for extra in (sample_weight, labels, errors, groups)):
             table = Table(x.reshape(len(x), -1).astype(float))
         else:
-            raise TypeError("With sample_weight or labels, call prepare outside jit and vmap.")
+            raise TypeError(
+                "With sample_weight, labels, errors or groups, call prepare outside jit and vmap."
+            )
         tile = choose_tile(
             hardware.traced(), self.structure, self.n_components, table.values.shape, n_chains
         )
         columns = describe_columns(table, self.structure.shares_scale)
         data = make_data(table, columns, Layout(tile.block_size, self.structure.is_dense))
-        return self._with_model(data, _Origin(self, table.names, table.labelled, n_chains))
+        origin = _Origin(self, table.names, table.labelled, table.n_groups, n_chains)
+        return self._with_model(data, origin)
 
     def init(self, key: Array, data: Any, start: Any = None) -> PyTree:
         """The first state.
@@ -190,7 +201,10 @@ class Kernel(Options):
         return self._with_model(data, replace(prepared.origin, kernel=self))
 
     def _with_model(self, data: Data, origin: _Origin) -> Prepared:
-        method, options = self.algorithm.traits.method, self.for_columns(origin.names)
+        method, options = (
+            self.algorithm.traits.method,
+            self.for_table(origin.names, origin.n_groups),
+        )
         if method != "em":
             options = replace(options, prior=options.prior or Prior())
         requirements.require_options(

@@ -25,6 +25,9 @@ _MAX_ITER, _TOL = 2000, 1e-8
 # A step that gains less than this in total cannot change a ranking. The winner runs to the end.
 _RANKING_GAIN = 0.02
 _TIE = 0.05
+_OWN_SIZES = 3
+"""A screening seldom leaves more models, so each gets programs of its own size. Any further ones
+share those of the largest count, which take longer to run but are compiled only once."""
 
 
 class _Entry(NamedTuple):
@@ -72,10 +75,9 @@ class _Entry(NamedTuple):
         forms = other.run.options.form, other.run.options.form.conjugate
         return self.run.options.form in forms and abs(self.run.n_alive - other.run.n_alive) <= 1
 
-    def searched(self, fitting: Fitting) -> "_Entry":
-        """After a screening few models are left, so each is worth a program of its own size."""
+    def searched(self, fitting: Fitting, has_own_size: bool) -> "_Entry":
         run, hint = self.run, self.best and self.best.parameters
-        if self.screened is not None:
+        if has_own_size:
             run, hint = run.without_dead(), hint and hint.of_components(np.arange(run.n_alive))
         fitted = run_alone(replace(fitting, run=run, hint=hint).work())
         return _classified([self._replace(run=run, fitted=fitted)])[0]
@@ -87,9 +89,11 @@ class _Entry(NamedTuple):
 
     def candidate(self) -> Candidate:
         run, best = self.run, self.best
-        log_likelihood = best.log_likelihood + run.log_likelihood_offset if best else np.nan
-        if best and run.redundant is not None and not best.parameters.family.is_conjugate:
-            log_likelihood = criteria.whole_log_likelihood(run, best.parameters)
+        log_likelihood = np.nan
+        if best is not None:
+            log_likelihood = criteria.scored_log_likelihood(
+                run, best.parameters, best.log_likelihood
+            )
         n_classes = run.n_alive + run.model.components.family.n_backgrounds
         indices = Indices.of(
             log_likelihood, run.n_parameters, run.total_weight, n_classes, self.classes
@@ -153,17 +157,22 @@ def _searched(
     """In order of hope, until the rest are too far behind.
 
     Where optima are many, a screening says little. There the neighbours of each type's best are
-    searched too, and the leaders once more, with any more effort that the table can afford.
+    searched too, and the leaders once more, with any more effort that the table can afford. That
+    can cost a leader its optimum, and so give others a chance again.
     """
     entries, plan = entries.copy(), fitting.plan
     margin = SCREEN_MARGIN * max(plan.effort, 1)
     # Of models that come to the same, as all dense ones do at K=1, one that can be sampled wins.
     hopes = [entry.hope - _TIE * entry.run.options.form.is_conjugate for entry in entries]
-    waiting = worthy = np.argsort(hopes, kind="stable").tolist()
-    while worthy:
-        entries[worthy[0]] = entries[worthy[0]].searched(fitting)
-        waiting = [position for position in waiting if position != worthy[0]]
-        count(1)
+    by_hope, confirmed = np.argsort(hopes, kind="stable").tolist(), set[int]()
+    jobs = [(by_hope[0], fitting)]
+    while jobs:
+        position, own = jobs[0]
+        entry, n_searched = entries[position], sum(e.fitted is not None for e in entries)
+        is_early = entry.screened is not None and entry.fitted is None and n_searched < _OWN_SIZES
+        entries[position] = entry.searched(own, is_early)
+        count(entry.fitted is None)
+        confirmed |= {position} if own is not fitting else set()
         lags = _lags(entries)
         order = [i for i in np.argsort(lags, kind="stable").tolist() if entries[i].fitted]
         leader, guides = entries[order[0]], []
@@ -171,16 +180,20 @@ def _searched(
             form = leader.run.options.form.conjugate
             alike = [entries[i] for i in order if entries[i].run.options.form == form]
             guides = [leader, *alike[:1]]
-        worthy = [
-            i
-            for i in waiting
-            if entries[i].hope <= leader.score + margin * entries[i].can_gain - _TIE
-            or lags[i] <= lags[order[0]] - _TIE
-            or any(map(entries[i].is_beside, guides))
+        jobs = [
+            (i, fitting)
+            for i in by_hope
+            if entries[i].fitted is None
+            and (
+                entries[i].hope <= leader.score + margin * entries[i].can_gain - _TIE
+                or lags[i] <= lags[order[0]] - _TIE
+                or any(map(entries[i].is_beside, guides))
+            )
         ]
-    harder = plan.for_many_optima(leader.run.model, leader.run.n_rows)
-    for position in order[:N_SURVIVORS] if guides and harder != plan else ():
-        entries[position] = entries[position].searched(replace(fitting, plan=harder, searches=None))
+        harder = plan.for_many_optima(leader.run.model, leader.run.n_rows)
+        if guides and harder != plan:
+            again = replace(fitting, plan=harder, searches=None)
+            jobs += [(i, again) for i in order[:N_SURVIVORS] if i not in confirmed]
     return entries
 
 

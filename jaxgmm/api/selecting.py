@@ -34,6 +34,8 @@ def select(
     noise: bool = False,
     prior: Prior | None = None,
     sample_weight: Any = None,
+    errors: Any = None,
+    groups: Any = None,
     n_init: int | None = None,
     effort: float = 1,
     seed: Any = 0,
@@ -43,7 +45,7 @@ def select(
 
     Parameters
     ----------
-    x, family, noise, prior, sample_weight, effort, seed, progress
+    x, family, noise, prior, sample_weight, errors, groups, effort, seed, progress
         As for `fit` and `sample`. The prior must treat all components alike.
     n_components : iterable of int
         Such as ``range(1, 9)``.
@@ -71,7 +73,10 @@ def select(
     if n_init is not None and sweep is not None:
         raise ValueError('n_init applies only to criterion="bic" and "icl".')
     plan = read_policy(effort, n_init)
-    key, table = as_key(seed), read_training_table(x, sample_weight, None, counts[-1])
+    key, table = (
+        as_key(seed),
+        read_training_table(x, sample_weight, None, counts[-1], errors, groups),
+    )
     table = _evidence_rows(table) if criterion == "evidence" else table.copy()
     # Every model has the largest count's shape, with its spare components switched off.
     own_prior = Prior() if prior is None and sweep else prior
@@ -87,14 +92,14 @@ def select(
     with showing(progress):
         if sweep is None:
             return ranking.by_optimum(criterion, runs, key, plan, screens)
-        scores, errors = (
+        scores, sds = (
             comparisons.by_leaving_out(runs, key, plan)
             if criterion == "loo"
             else comparisons.by_evidence(runs, key)
         )
     candidates = [
         Candidate(t.options.covariance_type, t.n_alive, float(s), float(e))
-        for t, s, e in zip(runs, scores, errors, strict=True)
+        for t, s, e in zip(runs, scores, sds, strict=True)
     ]
     choice = candidates[np.argmax(scores)]
     best = sample(
@@ -105,6 +110,8 @@ def select(
         noise=noise,
         prior=prior,
         sample_weight=sample_weight,
+        errors=errors,
+        groups=groups,
         effort=effort,
         seed=key,
         progress=progress,
@@ -157,8 +164,8 @@ def _listed(covariance_type: Any) -> list[str]:
 
 def _evidence_rows(table: Table) -> Table:
     table = table.informative()
-    if table.has_missing:
-        raise ValueError(
-            'The evidence cannot be estimated with missing values; criterion="loo" can.'
-        )
+    for feature in ["missing values"] * table.has_missing + sorted(
+        {"errors", "groups"} & {*table.extras}
+    ):
+        raise ValueError(f'The evidence cannot be estimated with {feature}; criterion="loo" can.')
     return table if table.weights is None else table.written_out()

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.data.columns import Columns
+from jaxgmm.data.errors import rescaled, where_observed
+from jaxgmm.data.groups import in_runs
 from jaxgmm.data.patterns import Arrangement, Pattern, arrange, halvings, row_by_row
 from jaxgmm.data.table import Extras, Table
 from jaxgmm.data.units import Units
@@ -24,17 +26,19 @@ class Block(NamedTuple):
     rows: Float[Array, "... E B"]
     number: Int[Array, "..."]
     extras: Extras = {}  # noqa: RUF012
-    """Laid out like the rows, which are on their last axis."""
+    """Laid out like the rows, which are on their last axis. Errors are in standard units, and
+    groups have one entry for each of some equally long runs of rows."""
     pattern: Pattern | None = None
     length: Int[Array, "..."] | None = None
-    """If given, so many rows are real, and `rows` holds only x, as the user gave it. That loses
-    none of its digits, where standard units would need a wider type."""
+    """If given, so many rows of each run are real, and `rows` holds only x, as the user gave it.
+    That loses none of its digits, where standard units would need a wider type."""
 
     def standard(self, units: Units) -> "Block":
         """Of one block."""
         if self.length is None:
             return self
-        is_real = lax.iota(jnp.int32, self.rows.shape[1])[None] < self.length
+        places = lax.iota(jnp.int32, self.rows.shape[1] // len(self.length))
+        is_real = (places[None] < self.length[:, None]).reshape(1, -1)
         x = (self.rows.astype(units.centre.dtype) - units.centre[:, None]) / units.scale[:, None]
         x = jnp.where(is_real & self.observed, x, 0)
         return self._replace(rows=jnp.concatenate([is_real.astype(x.dtype), x]), length=None)
@@ -50,6 +54,17 @@ class Block(NamedTuple):
     @property
     def labels(self) -> Int[Array, "... B"] | None:
         return self.extras.get("labels")
+
+    @property
+    def run_length(self) -> int:
+        return self.rows.shape[-1] // self.extras["groups"].shape[-1]
+
+    @property
+    def is_exact(self) -> Bool[Array, "D _"]:
+        """Of one block: the cells that hold a value, and no error of measurement."""
+        if (errors := self.extras.get("errors")) is None:
+            return self.observed
+        return self.observed & ((errors if errors.ndim == 2 else jnp.diagonal(errors).T) == 0)
 
     @property
     def observed(self) -> Bool[Array, "D _"]:
@@ -161,8 +176,12 @@ class Data(NamedTuple):
     def with_shared_scale(self) -> "Data":
         xp, columns = namespace(self), self.columns.with_shared_scale()
         ratios = xp.pad(self.columns.units.scale / columns.units.scale, (1, 0), constant_values=1)
+        extras = dict(self.blocks.extras)
+        if "errors" in extras:
+            extras["errors"] = rescaled(extras["errors"], ratios[1:])
+        rows = self.blocks.rows * ratios[None, :, None]
         return self._replace(
-            blocks=self.blocks._replace(rows=self.blocks.rows * ratios[None, :, None]),
+            blocks=self.blocks._replace(rows=rows, extras=extras),
             columns=columns,
             log_volume=self.observed_weight @ xp.log(columns.units.scale),
         )
@@ -185,6 +204,7 @@ def make_data(table: Table, columns: Columns, layout: Layout) -> Data:
     observed, arrangement = np.full(table.values.shape[1], total), None
     if table.has_missing:
         missing, (size, is_dense, length, *_) = table.missing, layout
+        is_dense &= "errors" not in table.extras  # whose algebra takes missing cells as they come
         if layout.is_part:
             arrangement = row_by_row(missing, is_dense, size, length, len(observed))
         else:
@@ -192,6 +212,8 @@ def make_data(table: Table, columns: Columns, layout: Layout) -> Data:
         for part in pieces(missing.shape):
             weights = np.ones(len(missing[part])) if table.weights is None else table.weights[part]
             observed -= weights @ missing[part]
+    elif "groups" in table.extras and not layout.is_part:
+        arrangement = in_runs(table.extras["groups"], layout.block_size)
     blocks = make_blocks(table, units, layout, arrangement)
     log_volume = (observed * xp.log(units.scale)).sum()
     return Data(blocks, columns, total, len(table.values) / total, observed, log_volume)
@@ -205,6 +227,7 @@ def make_blocks(
     count, size = ceil_div(max(n_rows, layout.length), layout.block_size), layout.block_size
     if arrangement is not None:
         count, size = arrangement.numbers.shape
+    run_length = arrangement.run_length if arrangement else 1
 
     def some_blocks(part: slice) -> Block:
         first, stop, _ = part.indices(count)
@@ -214,13 +237,22 @@ def make_blocks(
         else:
             is_real = arrangement.numbers[part] >= 0
             rows = arrangement.numbers[part][is_real]
-        x, extras = jax.tree.map(
-            lambda values: _laid_out(values, is_real), take((table.values, table.extras), rows)
-        )
-        xp, pattern = namespace(x, units), arrangement and arrangement.pattern(np.isnan(x))
+        x, extras = take((table.values, table.extras), rows)
+        if "errors" in extras:
+            extras["errors"] = where_observed(extras["errors"], ~np.isnan(x))
+        x, extras = jax.tree.map(lambda values: _laid_out(values, is_real), (x, extras))
+        if "errors" in extras:
+            dtype = extras["errors"].dtype if layout.is_raw else np.float64
+            extras["errors"] = rescaled(extras["errors"], 1 / units.scale).astype(dtype)
+        if "groups" in extras:
+            extras["groups"] = extras["groups"][:, ::run_length]
+        xp, pattern = namespace(x, units), None
+        if arrangement is not None and table.has_missing:
+            pattern = arrangement.pattern(np.isnan(x))
         numbers = np.arange(first, stop, dtype=np.uint32)
         if layout.is_raw:
-            return Block(x, numbers, extras, pattern, is_real.sum(1, dtype=np.int32))
+            runs = is_real.reshape(len(x), -1, size if run_length == 1 else run_length)
+            return Block(x, numbers, extras, pattern, runs.sum(2, dtype=np.int32))
         holds = is_real[:, None] if pattern is None else is_real[:, None] & ~pattern.is_missing
         x = xp.where(holds, (x - units.centre[None, :, None]) / units.scale[None, :, None], 0)
         return Block(

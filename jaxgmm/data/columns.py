@@ -4,13 +4,15 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jaxgmm.data.errors import ErrorSizes, standard_errors
 from jaxgmm.data.resolution import survey
 from jaxgmm.data.table import LARGEST_VALUE, Table
 from jaxgmm.data.units import Units
 from jaxgmm.numerics.arrays import ceil_div, is_traced, namespace, pieces, take
-from jaxgmm.shapes import Array, Float, PyTree
+from jaxgmm.shapes import Array, Float, NDArray, PyTree
 
 STRAY_DEVIATIONS = 50
 """A value this many median deviations from the median, such as a sentinel, sets no default."""
@@ -35,6 +37,7 @@ class Columns(NamedTuple):
     """The step to which values are taken to be rounded; small but positive if they are not."""
     tie_rate: Float[Array, " D"]
     """The chance that two rows hold the same value."""
+    errors: ErrorSizes | None = None
 
     @property
     def intervals(self) -> Float[Array, " D"]:
@@ -52,6 +55,7 @@ class Columns(NamedTuple):
         return self._replace(
             units=Units(centre, scale / ratio),
             variance=self.variance * ratio**2,
+            errors=jax.tree.map(lambda sizes: sizes * ratio, self.errors),
             **{name: getattr(self, name) * ratio for name in lengths},
         )
 
@@ -110,7 +114,16 @@ def describe_columns(
         found.width / scale,
         step / scale,
         found.tie_rate,
+        _error_sizes(table, some, scale, gather) if "errors" in table.extras else None,
     )
+
+
+def _error_sizes(table: Table, some: Table, scale: NDArray, gather: Gather) -> ErrorSizes:
+    errors = table.extras["errors"]
+    each = (np.fmin.reduce(standard_errors(table.take(part))) for part in pieces(errors.shape))
+    least = np.fmin.reduce(gather(reduce(np.fmin, each)))
+    typical = np.nanmedian(np.vstack([standard_errors(some), least]), 0)
+    return ErrorSizes(least / scale, typical / scale, errors.ndim == 3)
 
 
 def _in_pieces(table: Table, median: Float[Array, " D"], reach: Float[Array, " D"]) -> _Moments:

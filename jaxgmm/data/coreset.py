@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxgmm.data.groups import with_small_groups_joined
 from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units
 from jaxgmm.numerics import random
@@ -45,4 +46,5 @@ def draw_coreset(table: Table, size: int, units: Units, key: random.Key) -> Tabl
     times, chances, rows = runners[:, np.argsort(runners[0])]
     chosen = rows[:size].astype(int)
     weights = weights[chosen] / np.minimum(chances[:size] * times[size], 1)
-    return table.take(chosen).with_extras(sample_weight=weights / weights.mean())
+    sample = with_small_groups_joined(table.take(chosen))
+    return sample.with_extras(sample_weight=weights / weights.mean())

@@ -35,6 +35,8 @@ class Arrangement(NamedTuple):
     """For a row's missing columns."""
     cost: float
     """Of a pass, in complete rows."""
+    run_length: int = 1
+    """So many rows at a time are of one group, and their padding comes last."""
 
     def pattern(self, missing: Bool[NDArray, "blocks D B"]) -> Pattern:
         """Of some of the blocks."""

@@ -7,6 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.data.errors import with_errors
+from jaxgmm.data.groups import group_numbers, read_labels, with_groups
 from jaxgmm.data.table import LARGEST_VALUE, Table
 from jaxgmm.shapes import Float, NDArray
 
@@ -15,8 +17,20 @@ class StandIn(str):
     """A label such as "x0" for a column that has no name. Nothing is matched against it."""
 
 
-def read_training_table(x: Any, sample_weight: Any, labels: Any, n_components: int) -> Table:
+def read_training_table(
+    x: Any,
+    sample_weight: Any,
+    labels: Any,
+    n_components: int,
+    errors: Any = None,
+    groups: Any = None,
+) -> Table:
     table = read_table(x)
+    _require_same_order(x, errors=errors, groups=groups)
+    if errors is not None:
+        table = with_errors(table, _read_errors(errors, table.names, table.names))
+    if groups is not None:
+        table = with_groups(table, groups)
     if sample_weight is not None:
         weights = _per_row(sample_weight, "sample_weight", table)
         if not (np.isfinite(weights) & (weights >= 0)).all():
@@ -80,15 +94,65 @@ def read_new_rows(x: Any, n_columns: int, names: tuple[str, ...] | None) -> Floa
     return values
 
 
+def read_new_table(
+    x: Any,
+    n_columns: int,
+    names: tuple[str, ...] | None,
+    known_groups: NDArray | None,
+    errors: Any,
+    groups: Any,
+) -> Table:
+    table = Table(read_new_rows(x, n_columns, names), names)
+    _require_same_order(x, errors=errors, groups=groups)
+    if errors is not None:
+        table = with_errors(table, _read_errors(errors, names or own_names(x), own_names(x)))
+    if groups is None:
+        return table
+    if known_groups is None:
+        raise ValueError("This model has no weights by group, so groups must be unset.")
+    numbers = group_numbers(read_labels(groups, len(table.values)), known_groups)
+    return table.with_extras(groups=numbers)
+
+
+def _read_errors(
+    errors: Any, names: tuple[str, ...] | None, given: tuple[str, ...] | None
+) -> NDArray:
+    """In the order of `names`. Unnamed errors follow the columns as they were `given`."""
+    has_names = hasattr(errors, "columns") or (_is_series(errors) and len(names or ()) > 1)
+    if has_names:
+        try:
+            errors = in_column_order(errors, names, "errors")
+        except ValueError as error:
+            raise ValueError(f"{error} To match by position, pass errors.to_numpy().") from None
+    values = _to_float(errors, "errors")
+    is_permuted = names and given and given != names and sorted(given) == sorted(names)
+    if is_permuted and not (has_names and _as_names(list(errors.axes[-1]))):
+        order = list(map((given or ()).index, names or ()))
+        for axis in range(values.ndim > 1, values.ndim):
+            values = values.take(order, axis) if values.shape[axis] == len(order) else values
+    return values
+
+
+def _require_same_order(x: Any, **others: Any) -> None:
+    """Rows are matched by position, which would be wrong for pandas objects sorted differently."""
+    for name, other in others.items():
+        is_pair = hasattr(x, "iloc") and hasattr(other, "iloc") and len(x) == len(other)
+        if is_pair and not x.index.equals(other.index) and x.index.isin(other.index).all():
+            raise ValueError(
+                f"{name} has the rows of x in another order. Pass {name}.loc[x.index], or "
+                f"{name}.to_numpy() to match by position."
+            )
+
+
 def write_filled(x: Any, filled: Float[NDArray, "N D"], names: tuple[str, ...] | None) -> Any:
-    """`filled` in the form of `x`. A pandas table keeps its index and its complete columns."""
+    """`filled` in the form of `x`. A pandas table keeps its index and its unchanged columns."""
     if not hasattr(x, "iloc"):
         return filled[:, 0] if np.ndim(x) == 1 and filled.shape[1] == 1 else filled
     if x.ndim == 1:
         return type(x)(filled[:, 0], index=x.index, name=x.name)
     result = x.copy()
     for label, values in zip(_matching_labels(x, names) or x.columns, filled.T, strict=True):
-        if x[label].isna().any():
+        if not np.array_equal(_to_float(x[label], "x"), values):
             result[label] = values
     return result
 

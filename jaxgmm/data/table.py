@@ -14,7 +14,12 @@ LARGEST_VALUE = 1e100
 Extras = dict[str, Array]
 """What each row has beside its values, under the name of the option that gave it."""
 
-NEUTRAL_EXTRAS = {"sample_weight": np.float64(1), "labels": np.int32(-1)}
+NEUTRAL_EXTRAS = {
+    "sample_weight": np.float64(1),
+    "labels": np.int32(-1),
+    "errors": np.float64(0),
+    "groups": np.int32(-1),
+}
 """Every kind, with the value that stands for its absence."""
 
 
@@ -26,6 +31,8 @@ class Table:
     extras: Extras = field(default_factory=dict)
     missing_elsewhere: bool = False
     """Lay the rows out as if cells were missing, to match other tables that share their program."""
+    groups: NDArray | None = None
+    """The sorted labels, among which each row's extra gives a position."""
 
     @property
     def weights(self) -> Float[NDArray, " N"] | None:
@@ -34,6 +41,10 @@ class Table:
     @property
     def labels(self) -> Int[NDArray, " N"] | None:
         return self.extras.get("labels")
+
+    @property
+    def n_groups(self) -> int:
+        return 0 if self.groups is None else len(self.groups)
 
     @property
     def labelled(self) -> tuple[int, ...]:
@@ -70,15 +81,21 @@ class Table:
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
 
     def take(self, rows: Array | slice) -> "Table":
-        return Table(self.values[rows], self.names, take(self.extras, rows))
+        return Table(self.values[rows], self.names, take(self.extras, rows), groups=self.groups)
 
     def of_columns(self, columns: Int[NDArray, " M"]) -> "Table":
         names = self.names and tuple(self.names[j] for j in columns)
         return replace(self, values=self.values[:, columns], names=names)
 
     def copy(self) -> "Table":
-        """Of the values, which may be the caller's own array."""
-        return replace(self, values=self.values.copy())
+        """Of the values and errors, which may be the caller's own arrays."""
+        errors = self.extras.get("errors")
+        own = self if errors is None else self.with_extras(errors=errors.copy())
+        return replace(own, values=self.values.copy())
+
+    def unlabelled(self) -> "Table":
+        """As rows for a prediction."""
+        return self.with_extras(sample_weight=None, labels=None)
 
     def informative(self) -> "Table":
         """Without rows that are empty or weigh nothing, which must change no result."""

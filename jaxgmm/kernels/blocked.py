@@ -61,7 +61,8 @@ class BlockedSweep(Sweep):
         )
         hyper = model.weights.learn(key, hyper, statistics.counts)
         hyper = select(is_stale, hyper, self.draw_dof(key, model, hyper, old, counts))
-        variates = self.draw_variates(key, model, hyper, old, statistics.counts)
+        kept = kept._replace(groups=model.weights.learn_groups(key, statistics, kept.groups))
+        variates = self.draw_variates(key, model, hyper, kept, statistics)
         hyper = select(is_stale, hyper, self.draw_hyper(variates, model, hyper, old, counts))
         new = self.draw_parameters(variates, model, hyper, statistics, kept)
         error = jnp.maximum(rounding_error(target, arithmetic, new, statistics, old), move_error)
@@ -124,7 +125,7 @@ class BlockedSweep(Sweep):
             key, target, hyper, n_sweeps, (drawn, None), draw_labels
         )
         current, is_stale = (statistics, hyper, kept), jump_is_due(target, n_sweeps)
-        if (order := choose_swap(key, target.model, hyper, statistics, kept.means)) is None:
+        if (order := choose_swap(key, target.model, hyper, statistics, kept)) is None:
             return *current, is_stale
         is_due = n_sweeps % 2 == 1
         swapped = take(statistics, order), hyper.reordered(order), kept.of_components(order)

@@ -94,9 +94,7 @@ class CollapsedSweep(Sweep):
         (statistics, labels), hyper = maybe_jump(
             key, target, state.hyper, state.n_sweeps, current, draw_labels
         )
-        if (
-            order := choose_swap(key, model, hyper, statistics, state.parameters.means)
-        ) is not None:
+        if (order := choose_swap(key, model, hyper, statistics, state.parameters)) is not None:
             statistics, hyper, labels = (
                 take(statistics, order),
                 hyper.reordered(order),
@@ -121,7 +119,7 @@ class CollapsedSweep(Sweep):
         """Draw the parameters given the labels, then the learned prior given those."""
         old, counts = state.parameters, statistics.counts
         hyper = model.weights.learn(key, state.hyper, counts)
-        variates = self.draw_variates(key, model, hyper, old, counts)
+        variates = self.draw_variates(key, model, hyper, old, statistics)
         new = self.draw_parameters(variates, model, hyper, statistics, old)
         hyper = self.draw_hyper(variates, model, hyper, new, counts)
         hyper = self.draw_dof(key, model, hyper, new, counts)

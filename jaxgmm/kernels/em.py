@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgmm.kernels.algorithm import Algorithm, Info, Traits
-from jaxgmm.model import conjugate, hyper_modes
+from jaxgmm.model import conjugate, groups, hyper_modes
 from jaxgmm.model.constraint import Constraint, Free
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
@@ -62,6 +62,8 @@ class EMState(NamedTuple):
     entropy: Float[Array, ""] | None = None
     """Of the memberships; only the variational kernel keeps it."""
     constraint: Constraint | None = None
+    group_counts: Float[Array, "K groups"] | None = None
+    """With groups, their weights are integrated out of both scores; see `groups.climb`."""
 
 
 class Update(NamedTuple):
@@ -104,7 +106,9 @@ class EMStep(Algorithm):
             free = _free(target, parameters, covariances, jnp.exp(parameters.log_weights))
             constraint, whitener = constraint.project(model.structure, free)
             parameters = parameters._replace(whitener=whitener)
-        return EMState(parameters, initial, *scores, *counters, zero, constraint=constraint)
+        state = EMState(parameters, initial, *scores, *counters, zero, constraint=constraint)
+        own = parameters.groups
+        return state._replace(group_counts=own and np.full(own.log_ratios.shape, zero))
 
     def step(
         self, key: random.Key, state: EMState, target: Target, arithmetic: Arithmetic
@@ -139,6 +143,7 @@ class EMStep(Algorithm):
             log_likelihood=log_likelihood,
             objective=objective,
             counts=statistics.counts,
+            group_counts=statistics.group_counts,
             status=status,
             entropy=entropy,
         )
@@ -163,13 +168,13 @@ class EMStep(Algorithm):
         family, own_gain = model.components.maximise_family(
             old, totals.family_sums, statistics.counts
         )
-        objective = totals.log_normaliser + penalty
+        of_groups, group_gain = groups.score_and_gain(old, new, statistics.group_counts)
         return Update(
             new._replace(family=family),
             new_hyper,
-            totals.log_likelihood,
-            objective,
-            gain + own_gain,
+            totals.log_likelihood + of_groups,
+            totals.log_normaliser + penalty + of_groups,
+            gain + own_gain + group_gain,
             constraint=constraint,
         )
 
@@ -187,15 +192,17 @@ class EMStep(Algorithm):
     ) -> tuple[Parameters, Hyper | None, Constraint | None]:
         model, old, hyper = target.model, state.parameters, state.hyper
         structure, components = model.structure, model.components
-        log_weights = model.weights.maximise(hyper and hyper.concentration, statistics.counts)
-        new = old._replace(log_weights=log_weights)
+        common = model.weights.common_counts(statistics, old.groups)
+        logs = model.weights.maximise(hyper and hyper.concentration, common)
+        own = old.groups and groups.climb(old.groups, logs, logs, statistics.group_counts)
+        new = old._replace(log_weights=logs, groups=own)
         if model.prior is not None and hyper is not None:
             # The prior first: its initial scale, which follows the total variance, could be vast.
             shares = self._even_counts(old, target)
             learned = hyper_modes.climb(structure, model.prior, hyper, old, old.alive, shares)
             conditional = conjugate.update(components, learned, statistics)
             return conjugate.mode(components, conditional, new, shares is not None), learned, None
-        counts, masses, means, scatter = statistics
+        counts, masses, means, scatter, _ = statistics
         if components.fixed.means is not None:
             offsets = means - components.fixed.means
             scatter += structure.outer(masses[:, None] * offsets, offsets)
@@ -260,9 +267,10 @@ class EMStep(Algorithm):
         # With too few rows for a covariance, finer arithmetic could not help.
         rows_held = structure.pool_components(counts) * target.data.rows_per_weight
         starved = (rows_held < structure.width(n_columns) + 0.5).any()
-        is_below = (
-            structure.precision_diagonal(parameters.whitener) * self._least_variance(target)[None]
-        )
+        whitener, components = parameters.whitener, target.model.components
+        if components.errors is not None:
+            whitener = components.widened(whitener, components.errors.least)
+        is_below = structure.precision_diagonal(whitener) * self._least_variance(target)[None]
         is_thin = ((is_below > 1) & parameters.alive[:, None]).any()
         return vanished | jnp.where(trusted, is_thin, starved)
 

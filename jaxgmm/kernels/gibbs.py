@@ -77,12 +77,12 @@ class Sweep(Algorithm):
         model: Model,
         learned: Hyper,
         like: Parameters,
-        counts: Float[Array, " K"],
+        statistics: Statistics,
     ) -> Variates:
         """All at once, because each call to the generator costs a loop and its compilation."""
-        components = model.components
+        components, counts = model.components, statistics.counts
         of_parameters = (
-            model.weights.gamma_shapes(learned.concentration, counts),
+            model.weights.gamma_shapes(learned.concentration, statistics, like.groups),
             conjugate.gamma_shapes(components, learned, counts),
         )
         of_prior = hyper.gamma_shapes(model.structure, components.given_prior, learned, counts > 0)
@@ -117,7 +117,8 @@ class Sweep(Algorithm):
         statistics: Statistics,
         old: Parameters,
     ) -> Parameters:
-        """`old` gives the family, and independent means, on which the scales' draw depends."""
+        """`old` gives the family, what groups share, and independent means, on which the scales'
+        draw depends."""
         components = independent.given_means(model.components, old.means)
         of_weights, of_scales = variates.log_gammas
         conditional = conjugate.update(components, learned, statistics)
@@ -125,5 +126,5 @@ class Sweep(Algorithm):
         means, whitener = conjugate.draw(components, conditional, unit, of_scales, variates.normals)
         if components.has_independent_means:
             means = independent.draw_means(components, statistics, whitener, variates.normals[0])
-        new = Parameters(model.weights.draw(of_weights), means, whitener, old.family)
+        new = model.weights.draw(of_weights, old._replace(means=means, whitener=whitener))
         return model.components.held(new)

@@ -87,6 +87,9 @@ class MomentumEM(EMStep):
     ) -> Parameters:
         """A family's own parameters have limits, so they stay where its step put them."""
         change = jax.tree.map(jnp.subtract, new, old)
+        # A group's weight for a component that it lacks can fall by any amount.
+        limited = jax.tree.map(lambda a: a.clip(-_LARGEST_CHANGE, _LARGEST_CHANGE), change.groups)
+        change = change._replace(groups=limited)
         roots = structure.diagonal(change.whitener) / structure.diagonal(new.whitener)
         shifts = jnp.where(counts > 1e-6 * counts.sum(), change.log_weights, 0)
         largest = jnp.maximum(abs(roots).max(), abs(shifts).max())

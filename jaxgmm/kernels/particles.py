@@ -69,7 +69,7 @@ class Extension(Sweep):
         model, (old, hyper, pull, _) = target.model, particle
         keys = [random.derive(key, random.Stream.SUBKEY, part) for part in range(3)]
         seen = target._replace(data=target.data.before_span())
-        variates = self.draw_variates(keys[0], model, hyper, model.blank(), old.counts)
+        variates = self.draw_variates(keys[0], model, hyper, model.blank(), old)
         parameters = self.draw_parameters(variates, model, hyper, old, model.blank())
         old = pass_over_rows(seen, arithmetic, parameters, Drawn(keys[0])).statistics
         hyper = model.weights.learn(keys[1], hyper, old.counts)

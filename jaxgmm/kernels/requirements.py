@@ -20,6 +20,8 @@ LACKS: dict[str, tuple[str, ...]] = {
         "rows on several hosts",
         "an unknown K",
         "independent means",
+        "errors",
+        "groups",
     ),
     "hmc": (
         'family="t"',
@@ -27,8 +29,19 @@ LACKS: dict[str, tuple[str, ...]] = {
         "a learned concentration",
         "an unknown K",
         "independent means",
+        "errors",
+        "groups",
     ),
 }
+CLASHES: dict[str, dict[str, str]] = {
+    "errors": {'family="t"': "Use Gaussians, with noise=True for outliers."},
+    "groups": {
+        "an unknown K": "Compare counts with gm.select, or give a small concentration.",
+        "a learned concentration": "Give the prior a small one instead.",
+        "fixed weights": "Leave the weights free.",
+    },
+}
+"""What no method takes together, and what to do instead."""
 _TITLES = {"em": "EM", "collapsed": "Collapsed Gibbs", "hmc": "HMC"}
 _MOST_REPEATS = 8
 
@@ -37,9 +50,10 @@ def training_rows(method: str, table: Table) -> Table:
     table = table.informative()
     if table.weights is None or method == "em" or "sample_weight" in LACKS[method]:
         return table
-    # Splitting a count costs more than a few labels, and each repeat has its own missing cells.
+    # Splitting a count costs more than a few labels, and each repeat has its own missing cells
+    # and true values.
     is_light = table.total_weight <= _MOST_REPEATS * len(table.values)
-    return table.written_out(table.missing.any(1) | is_light)
+    return table.written_out(table.missing.any(1) | is_light | ("errors" in table.extras))
 
 
 def require_options(
@@ -63,11 +77,15 @@ def require_options(
         "noise=True": options.noise,
         "missing values": has_missing,
         "fixed covariances": "scales" in options.fixed_parts,
+        "fixed weights": "weights" in options.fixed_parts,
         "a learned concentration": prior is not None and prior.concentration is None,
         "rows on several hosts": spans_hosts,
         "an unknown K": options.counts is not None,
         "independent means": prior is not None and prior.has_independent_means,
     }
+    for feature in filter(present.get, CLASHES):
+        for other in filter(present.get, CLASHES[feature]):
+            raise ValueError(f"{feature} cannot go with {other}. {CLASHES[feature][other]}")
     for feature in filter(present.get, LACKS[method]):
         raise ValueError(f'{_TITLES[method]} cannot take {feature}; method="blocked" can.')
 

@@ -67,7 +67,8 @@ def seed_parameters(
     whitener = structure.from_diagonal(jnp.tile(diagonal, (n_groups, 1)))
     log_weights = jnp.where(is_alive, -jnp.log(jnp.asarray(n_alive, x.dtype)), DEAD)
     family = model.components.family.for_seed((style == 1) | (style == 2))
-    return model.held(Parameters(log_weights.astype(x.dtype), means, whitener, family))
+    seed = model.held(Parameters(log_weights.astype(x.dtype), means, whitener, family))
+    return model.with_even_groups(seed)
 
 
 def _some_rows(

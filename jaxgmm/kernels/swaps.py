@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxgmm.model import independent
 from jaxgmm.model.model import Model
+from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics import random
@@ -35,20 +36,22 @@ def random_swap(
 
 
 def choose_swap(
-    key: random.Key, model: Model, hyper: Hyper, statistics: Statistics, means: Float[Array, "K D"]
+    key: random.Key, model: Model, hyper: Hyper, statistics: Statistics, parameters: Parameters
 ) -> Int[Array, " K"] | None:
     """With the parameters integrated out; they must be drawn afresh in the new order.
 
-    Independent means cannot be integrated out, and go along with their rows.
+    Independent means cannot be integrated out, and go along with their rows. So do the
+    common weights of groups.
     """
     if model.exchangeable is None:
         return None
     orders, threshold = random_swap(key, model.exchangeable)
 
     def log_marginal(order: Array) -> Array:
-        given = model._replace(components=independent.given_means(model.components, means[order]))
-        rest = given.log_marginal(hyper.reordered(order), take(statistics, order))
-        return rest + independent.log_prior(model.components, means[order])
+        means, groups, own = take((parameters.means, parameters.groups, statistics), order)
+        given = model._replace(components=independent.given_means(model.components, means))
+        rest = given.log_marginal(hyper.reordered(order), own, groups)
+        return rest + independent.log_prior(model.components, means)
 
     current, proposed = jax.vmap(log_marginal)(orders)
     return jnp.where(threshold.astype(current.dtype) < proposed - current, orders[1], orders[0])

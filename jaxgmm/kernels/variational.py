@@ -13,7 +13,7 @@ import numpy as np
 from jaxgmm.kernels.algorithm import Traits
 from jaxgmm.kernels.em import EMState, Update
 from jaxgmm.kernels.momentum import MomentumEM
-from jaxgmm.model import conjugate, hyper_modes, wishart
+from jaxgmm.model import conjugate, groups, hyper_modes, wishart
 from jaxgmm.model.conjugate import Conditional
 from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.model import Model
@@ -25,7 +25,7 @@ from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stored, take
 from jaxgmm.rows.arithmetic import Needs
 from jaxgmm.rows.passes import Totals
-from jaxgmm.shapes import Array, Float
+from jaxgmm.shapes import Array
 
 _NEGLIGIBLE_COUNT = 1e-3
 _AMPLE_ROWS, _FEWEST_ROWS = 10, 4
@@ -69,11 +69,16 @@ class Variational(MomentumEM):
         hyper = learned._replace(concentration=model.weights.concentration)  # never learned here
         # The memberships' entropy, and all that the family adds at its own parameters.
         rest = totals.log_normaliser - complete_log_likelihood(structure, old, statistics)
-        bound = rest + model.log_marginal(hyper, statistics) + old.family.log_prior(old.alive)
+        bound = rest + model.log_marginal(hyper, statistics, old.groups)
+        bound += old.family.log_prior(old.alive)
         bound = stored(bound + hyper_modes.log_mass(structure, prior, hyper, counts))
         posterior = conjugate.update(components, hyper, statistics)
+        common = hyper.concentration, model.weights.common_counts(statistics, old.groups)
+        logs, own = model.weights.expected_logs(*common), old.groups
         new = conjugate.expected(components, posterior, old)._replace(
-            log_weights=self._log_weights(model, posterior, hyper, counts),
+            log_weights=self._log_weights(model, posterior, hyper, logs),
+            groups=own
+            and groups.climb(own, model.weights.expected(*common), logs, statistics.group_counts),
             family=components.maximise_family(old, totals.family_sums, counts)[0],
         )
         entropy = rest + log_volume - totals.surplus
@@ -83,14 +88,13 @@ class Variational(MomentumEM):
         return model.components.held(ahead)
 
     def _log_weights(
-        self, model: Model, posterior: Conditional, hyper: Hyper, counts: Array
+        self, model: Model, posterior: Conditional, hyper: Hyper, logs: Array
     ) -> Array:
         structure, n_columns = model.structure, model.n_columns
         doubt = n_columns * posterior.mean_variance
         if model.components.fixed.whitener is None:
             gaps = wishart.log_determinant_gap(structure, posterior.dof, n_columns)
             doubt += structure.multiplicity(n_columns) * gaps
-        logs = model.weights.expected_logs(hyper.concentration, counts)
         # Capped, so that a component without rows is not mistaken for a dead one.
         return jnp.where(hyper.alive, logs - jnp.minimum(doubt / 2, 1e4), DEAD)
 
@@ -120,16 +124,16 @@ def estimate(model: Model, states: EMState) -> Parameters:
             priors += structure.pool(structure.outer(pulls[:, None] * offsets, offsets))
         # Where the prior is nearly all of a variance, taking it away would leave only noise.
         has_rest = structure.least_ratio(of_scales[run], structure.whitener(priors)) > 1.05
-        groups = has_rest & (sizes[run] >= _FEWEST_ROWS * (width + 1))
-        scatters = structure.covariance(of_scales[run, groups]) - priors[groups]
-        whitener[run, groups] = structure.whitener(scatters / structure.expand(sizes[run, groups]))
-    return model.held_in_each(
-        states.parameters._replace(log_weights=mixture_weights(states), whitener=whitener)
-    )
+        plain = has_rest & (sizes[run] >= _FEWEST_ROWS * (width + 1))
+        scatters = structure.covariance(of_scales[run, plain]) - priors[plain]
+        whitener[run, plain] = structure.whitener(scatters / structure.expand(sizes[run, plain]))
+    return model.held_in_each(mixtures_of(states)._replace(whitener=whitener))
 
 
-def mixture_weights(states: EMState) -> Float[Array, "C K"]:
-    """The logs of each run's shares of the rows, kept above zero; on the host."""
+def mixtures_of(states: EMState) -> Parameters:
+    """With each run's shares of the rows as weights, kept above zero; on the host."""
     assert states.hyper is not None
     masses = states.counts + np.minimum(states.hyper.concentration, 1)
-    return np.where(states.hyper.alive, np.log(masses / masses.sum(1)[:, None]), DEAD)
+    logs = np.where(states.hyper.alive, np.log(masses / masses.sum(1)[:, None]), DEAD)
+    parameters = states.parameters._replace(log_weights=logs)
+    return groups.with_expected_weights(parameters, states.group_counts)

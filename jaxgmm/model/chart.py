@@ -41,7 +41,7 @@ class Chart(NamedTuple):
 
     def at(self, position: Position, model: Model, scales: Float[Array, " D"]) -> Parameters:
         """`scales` are the columns' units."""
-        log_weights, means, whitener, family = self.centre
+        log_weights, means, whitener, family, _ = self.centre
         if "weights" in position:
             log_weights = jax.nn.log_softmax(log_weights + jnp.pad(position["weights"], (0, 1)))
         if "means" in position:

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import jax
 
+from jaxgmm.data.errors import ErrorSizes
 from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.family import Family
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import StandardPrior
 from jaxgmm.model.structures import Structure
+from jaxgmm.numerics.arrays import lift
 from jaxgmm.shapes import Array, Float
 
 
@@ -41,6 +43,7 @@ class Components(NamedTuple):
     """What maximum likelihood adds to every variance."""
     constraint: Constraint | None = None
     """For the models that only maximum likelihood fits."""
+    errors: ErrorSizes | None = None
 
     @property
     def given_prior(self) -> StandardPrior:
@@ -55,11 +58,6 @@ class Components(NamedTuple):
     @property
     def has_independent_means(self) -> bool:
         return self.prior is not None and self.prior.mean_whitener is not None
-
-    @property
-    def has_predictive(self) -> bool:
-        """Whether integrating the parameters out leaves a Student-t."""
-        return self.is_conjugate and self.fixed.whitener is None
 
     def n_parameters(self, n_components: int) -> int:
         fixed, n_columns = self.fixed, self.size.n_columns
@@ -76,6 +74,16 @@ class Components(NamedTuple):
         self, parameters: Parameters, sums: dict[str, Array], counts: Float[Array, " K"]
     ) -> tuple[Family, Array]:
         return parameters.family.maximise(sums, counts, self.prior is not None, self.fixed.family)
+
+    def widened(self, whitener: Array, sds: Float[Array, " D"]) -> Array:
+        """With the squares of these added to the variances."""
+        structure = self.structure
+        added = structure.from_diagonal(structure.average_columns(sds**2))
+        return structure.whitener(structure.covariance(whitener) + lift(added, whitener))
+
+    def as_measured(self, whitener: Array) -> Array:
+        """Of a typical row, with its errors. Beside them, a singular covariance can be sound."""
+        return whitener if self.errors is None else self.widened(whitener, self.errors.typical)
 
     def held(self, parameters: Parameters) -> Parameters:
         means, whitener, values = self.fixed

@@ -72,7 +72,7 @@ def read_start(
     family = model.components.family
     values = {name: start.family_values.get(name) for name in family.estimated_fields}
     family = replace(family, **family.read(values, model.n_components, units))
-    return model.held(parameters._replace(family=family))
+    return model.with_even_groups(model.held(parameters._replace(family=family)))
 
 
 def _require_structure(covariances: NDArray, name: str, structure: Structure) -> None:

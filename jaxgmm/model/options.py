@@ -15,6 +15,7 @@ from jaxgmm.model.components import Components, Fixed, Size
 from jaxgmm.model.covariance_types import CovarianceType, read_type
 from jaxgmm.model.families import family_type
 from jaxgmm.model.given import PARTS, read_parts
+from jaxgmm.model.groups import Grouped
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import standard_parameters
 from jaxgmm.model.prior import Prior, check_shapes
@@ -41,6 +42,7 @@ class Options:
     reg_covar: Any = None
     counts: tuple[int, ...] | None = field(default=None, repr=False)
     """The possible numbers of components, if that is unknown; `n_components` is the largest."""
+    n_groups_of_rows: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_components", as_count(self.n_components, "n_components"))
@@ -85,7 +87,7 @@ class Options:
         stated = self.prior is not None and self.prior.scale is not None
         return stated or self.reg_covar is not None or "scales" in self.fixed_parts
 
-    def for_columns(self, names: tuple[str, ...] | None) -> Self:
+    def for_table(self, names: tuple[str, ...] | None, n_groups: int) -> Self:
         """With every option that names its columns put in this order."""
         fixed = {
             part: part_in_column_order(value, names, f"fixed {part}")
@@ -95,6 +97,7 @@ class Options:
             self,
             prior=self.prior and self.prior.for_columns(names),
             fixed=fixed,
+            n_groups_of_rows=n_groups,
             reg_covar=in_column_order(self.reg_covar, names, "reg_covar"),
         )
 
@@ -143,9 +146,13 @@ class Options:
             weights = Dirichlet(first, 1 / first[0] if is_learned else None, held.log_weights)
             if self.counts:
                 weights = UnknownCount(first, None, None, np.isin(1 + spare, self.counts))
+        if self.n_groups_of_rows:
+            weights = Grouped(weights.concentration, None, None, self.n_groups_of_rows)
         constraint = None if self.form.is_conjugate else self.form.constraint(count, size.n_columns)
         ridge = self._ridge(units)
-        components = Components(size, structure, family, prior, fixed, ridge, constraint)
+        components = Components(
+            size, structure, family, prior, fixed, ridge, constraint, columns.errors
+        )
         # Components take their family's values along when they change places.
         own = [values for name, values in fixed.family.items() if name in kind.component_fields]
         pinned = range(count) if any(np.ptp(values) for values in own) else labelled

@@ -7,11 +7,24 @@ import numpy as np
 from jaxgmm.data.units import Units
 from jaxgmm.model.family import Family
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import lift, namespace
+from jaxgmm.numerics.arrays import lift, namespace, take
 from jaxgmm.shapes import Array, Bool, Float, Int
 
 DEAD = -1e30
 """The log weight of a component that takes no part, so that one shape serves any count."""
+
+
+class Groups(NamedTuple):
+    """The weights of each group of rows, which are Dirichlet about the common ones."""
+
+    log_ratios: Float[Array, "... K groups"]
+    """To the mixture's own weights."""
+    log_masses: Float[Array, "... K"]
+    """Of that Dirichlet's parameters: the concentration times the common weights."""
+
+    @property
+    def masses(self) -> Float[Array, "... K"]:
+        return namespace(self).exp(self.log_masses)
 
 
 class Parameters(NamedTuple):
@@ -23,6 +36,14 @@ class Parameters(NamedTuple):
     whitener: Float[Array, "... G matrix"]
     """Of the scales, which for Gaussians are the covariances."""
     family: Family = Family()
+    groups: Groups | None = None
+
+    @property
+    def own_log_weights(self) -> Float[Array, "..."]:
+        """Those that the rows follow, with a last axis of groups if there are any."""
+        if self.groups is None:
+            return self.log_weights
+        return self.log_weights[..., None] + self.groups.log_ratios
 
     @property
     def alive(self) -> Bool[Array, "... K"]:
@@ -37,6 +58,7 @@ class Parameters(NamedTuple):
             self.means[index],
             self.whitener if is_shared else self.whitener[index],
             self.family.map_components(lambda values: values[index]),
+            take(self.groups, index),
         )
 
 

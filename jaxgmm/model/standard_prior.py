@@ -36,7 +36,7 @@ class Hyper(NamedTuple):
     """Each multiplies one component's scale."""
 
     @property
-    def alive(self) -> Bool[Array, " K"]:
+    def alive(self) -> Bool[Array, "... K"]:
         return self.concentration > 1e-30
 
     def reordered(self, order: Int[Array, " K"]) -> "Hyper":
@@ -165,7 +165,7 @@ def _conjugate(
     dof = np.float64(prior.dof or (width if learns_dof else n_columns) + 2)
     mean = (0 if learns_scale else 1) * columns.mean
     if prior.mean is not None:
-        mean = units.standardise(prior.mean)
+        mean = units.standardise(np.atleast_1d(prior.mean))
     scale_rate = rounding = factors = None
     if learns_scale:
         widths = xp.where(columns.width > 0, columns.width, xp.inf)
@@ -173,6 +173,9 @@ def _conjugate(
         rounding = Rounding(columns.intervals**2 / 12, _RELATIVE_ROUNDING if is_vast else None)
         typical = columns.variance / n_expected ** (2 / n_columns) + rounding.variance
         typical = structure.average_columns(typical)
+        if columns.errors is not None:  # spares the pass from taking every interval out again
+            variance = xp.where(columns.errors.least > 0, 0, rounding.variance)
+            rounding = rounding._replace(variance=variance)
         scale, scale_rate = structure.from_diagonal(dof * typical), HYPER_SHAPE / typical
         if not structure.is_tied:
             factors = np.ones(n_components)

@@ -20,6 +20,8 @@ class Statistics(NamedTuple):
     means: Float[Array, "K D"]
     scatter: Float[Array, "K ..."]
     """Sums of outer products about `means`."""
+    group_counts: Array = None
+    """`[K, groups]`, if the rows come in groups."""
 
 
 def no_statistics(structure: Structure, n_components: int, n_columns: int) -> Statistics:
@@ -43,10 +45,20 @@ def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"
     return parameters.log_weights + log_determinant - n_columns / 2 * math.log(2 * math.pi)
 
 
+def pooled(parameters: Parameters, statistics: Statistics) -> Parameters:
+    """With the weights of these rows as a whole, whatever their groups."""
+    if parameters.groups is None or statistics.group_counts is None:
+        return parameters
+    sizes = statistics.group_counts.sum(0, keepdims=True)
+    weights = (jnp.exp(parameters.own_log_weights) * sizes).sum(1) / sizes.sum()
+    return parameters._replace(log_weights=jnp.log(weights + 1e-30), groups=None)
+
+
 def cross_log_likelihoods(
     structure: Structure, parameters: Parameters, statistics: Statistics
 ) -> Float[Array, "K K"]:
     """Log density of the rows of cluster i, and of their labels, if they came from component j."""
+    parameters = pooled(parameters, statistics)
     offsets = statistics.means[:, None] - parameters.means[None]
     at_means = (
         log_peaks(structure, parameters)[None]
@@ -65,5 +77,7 @@ def complete_log_likelihood(
     distances = structure.whiten(parameters.whitener, statistics.means - parameters.means)
     at_means = statistics.counts * log_peaks(structure, parameters)
     at_means -= statistics.masses * small_sum(distances**2) / 2
+    if parameters.groups is not None:
+        at_means += (statistics.group_counts * parameters.groups.log_ratios).sum(1)
     spread = (structure.precision(parameters.whitener) * statistics.scatter).sum()
     return jnp.where(statistics.counts > 0, at_means, 0).sum() - spread / 2

@@ -45,6 +45,10 @@ class Structure(Matrices):
         """What is left when each component's covariance is multiplied by a number of its own."""
         return self._like(False, self.shares_scale)
 
+    def beside_errors(self, are_correlated: bool) -> "Structure":
+        """What a covariance has once a row's errors of measurement are added to it."""
+        return Full() if self.is_dense or are_correlated else Diagonal()
+
     def _like(self, is_tied: bool, shares_scale: bool) -> "Structure":
         wanted = self.is_dense, is_tied, shares_scale
         return next(s for s in _ALL if (s.is_dense, s.is_tied, s.shares_scale) == wanted)
@@ -57,7 +61,7 @@ class Structure(Matrices):
         """Add up what belongs to components that share a covariance."""
         return values.sum(0, keepdims=True) if self.is_tied else values
 
-    def any_in_group(self, flags: Bool[Array, " K"]) -> Bool[Array, " G"]:
+    def any_in_group(self, flags: Bool[Array, "K ..."]) -> Bool[Array, "G ..."]:
         return self.pool_components(flags.astype(np.int32)) > 0
 
     def apportion(self, scatter: Float[Array, "K ..."], counts: Float[Array, " K"]) -> Array:
@@ -75,7 +79,7 @@ class Structure(Matrices):
     def pool(self, scatter: Array) -> Array:
         return self.pool_components(self.pool_columns(scatter))
 
-    def pool_counts(self, counts: Float[Array, " K"], n_columns: int) -> Float[Array, " G"]:
+    def pool_counts(self, counts: Float[Array, "K ..."], n_columns: int) -> Float[Array, "G ..."]:
         return self.pool_components(counts) * self.multiplicity(n_columns)
 
     def average_columns(self, values: Float[Array, "... D"]) -> Array:

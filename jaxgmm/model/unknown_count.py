@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
+from jaxgmm.model.parameters import Groups
 from jaxgmm.model.standard_prior import NO_CONCENTRATION, Hyper
+from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.weights import Dirichlet
 from jaxgmm.numerics import random
 from jaxgmm.numerics.special import log_gamma
@@ -42,9 +44,11 @@ class UnknownCount(Dirichlet):
     def log_labellings(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
         return jnp.zeros_like(counts[0])
 
-    def log_joint(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
+    def log_joint(
+        self, hyper: Hyper, statistics: Statistics, groups: Groups | None
+    ) -> Float[Array, ""]:
         """Of K, and of the labels in any of their K! orders."""
-        count = hyper.alive.sum()
+        count, counts = hyper.alive.sum(), statistics.counts
         total = Dirichlet.log_marginal(self, hyper.concentration, counts)
         total += log_gamma(1 + count.astype(total.dtype))
         is_possible = self.is_possible[count - 1] & (hyper.alive | (counts == 0)).all()

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betaln
 
-from jaxgmm.model.parameters import DEAD, Parameters
+from jaxgmm.model.parameters import DEAD, Groups, Parameters
 from jaxgmm.model.standard_prior import Hyper
+from jaxgmm.model.statistics import Statistics
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.special import digamma, log, log_gamma
@@ -52,13 +53,23 @@ class Dirichlet:
         masses = jnp.maximum(concentration + counts, 1e-3)
         return self.held(digamma(masses) - jnp.log(masses.sum()))
 
-    def gamma_shapes(
-        self, concentration: Float[Array, " K"], counts: Float[Array, " K"]
-    ) -> Float[Array, " K"]:
-        return concentration + counts
+    def even_groups(self, log_weights: Array, like: Groups | None = None) -> Groups | None:
+        """If the rows come in groups: all with these weights, and as concentrated as `like`."""
+        return None
 
-    def draw(self, log_gammas: Float[Array, " K"]) -> Float[Array, " K"]:
-        return self.held(jnp.maximum(jax.nn.log_softmax(log_gammas), DEAD))
+    def common_counts(self, statistics: Statistics, groups: Groups | None) -> Float[Array, " K"]:
+        """Those from which the mixture's own weights are estimated."""
+        return statistics.counts
+
+    def gamma_shapes(
+        self, concentration: Float[Array, " K"], statistics: Statistics, groups: Groups | None
+    ) -> Float[Array, "K ..."]:
+        return concentration + statistics.counts
+
+    def draw(self, log_gammas: Float[Array, "K ..."], like: Parameters) -> Parameters:
+        return like._replace(
+            log_weights=self.held(jnp.maximum(jax.nn.log_softmax(log_gammas), DEAD))
+        )
 
     def log_prior(self, concentration: Float[Array, " K"], parameters: Parameters) -> Array:
         """Up to a constant."""
@@ -76,6 +87,12 @@ class Dirichlet:
         before, after = log_gamma(jnp.stack([bases, bases + rises]))
         return (after - before)[:-1].sum() - (after - before)[-1]
 
+    def log_labels(
+        self, concentration: Float[Array, " K"], statistics: Statistics, groups: Groups | None
+    ) -> Float[Array, ""]:
+        """The same, whether or not the rows come in groups."""
+        return self.log_marginal(concentration, statistics.counts)
+
     def log_labellings(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
         """What turns `log_marginal` into the probability of the labels' partition, which has one
         labelling for each way to place its clusters among exchangeable components."""
@@ -83,9 +100,11 @@ class Dirichlet:
         choices = jnp.where(places < (counts > 0).sum(), hyper.alive.sum() - places, 1)
         return jnp.log(choices.astype(counts.dtype)).sum()
 
-    def log_joint(self, hyper: Hyper, counts: Float[Array, " K"]) -> Float[Array, ""]:
+    def log_joint(
+        self, hyper: Hyper, statistics: Statistics, groups: Groups | None
+    ) -> Float[Array, ""]:
         """Of the labels and of whatever `learn` changes, as far as `carried` does too."""
-        return self.log_marginal(hyper.concentration, counts)
+        return self.log_labels(hyper.concentration, statistics, groups)
 
     def carried(
         self, hyper: Hyper, origin: Float[Array, " K"], goal: Float[Array, " K"]
@@ -95,6 +114,12 @@ class Dirichlet:
 
     def for_search(self) -> "Dirichlet":
         return self
+
+    def learn_groups(
+        self, key: random.Key, statistics: Statistics, groups: Groups | None
+    ) -> Groups | None:
+        """A sampler's step on what the groups share. Their own weights must be drawn next."""
+        return None
 
     def learn(self, key: random.Key, hyper: Hyper, counts: Float[Array, " K"]) -> Hyper:
         """A Metropolis step on the concentration's logarithm, with the weights integrated out."""

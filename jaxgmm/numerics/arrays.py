@@ -67,7 +67,7 @@ def pieces(shape: tuple[int, ...], n_values: int = 2**18) -> list[slice]:
     return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Array, b: int) -> Array:
     return -(-a // b)
 
 

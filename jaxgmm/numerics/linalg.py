@@ -14,10 +14,11 @@ from jax import lax
 
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import lift, stored
-from jaxgmm.shapes import Array, Float
+from jaxgmm.shapes import Array, Float, PyTree
 
 _LARGEST_UNROLLED = 4
 _PANEL = 16
+IN_BOUNDS: PyTree = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -127,6 +128,12 @@ def for_each_row(size: int, body: Callable[[Array, Array], Array], value: Array)
     for j in range(size):
         value = body(j, value)
     return value
+
+
+def gather(values: Array, index: Array, axis: int) -> Array:
+    """`take`, for indices that are known to be valid."""
+    where = (slice(None),) * axis + (index,)
+    return values.at[where].get(**IN_BOUNDS)
 
 
 def entry(a: Array, j: Array, axis: int) -> Array:

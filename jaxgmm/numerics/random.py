@@ -59,6 +59,7 @@ class Sibling(enum.IntEnum):
     MARGINAL = 5
     TRIAL = 6
     CELLS = 7
+    GROUPS = 8
 
 
 def threefry(key: Sequence[Array] | Array, left: Array, right: Array) -> tuple[Array, Array]:

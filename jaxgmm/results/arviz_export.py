@@ -9,6 +9,7 @@ from jaxgmm.shapes import NDArray
 
 _DRAW = ("chain", "draw")
 _AXES = (*_DRAW, "component", "feature", "feature_2")
+_OWN_AXES = {"group_weights": (*_DRAW, "group", "component")}
 
 
 def export(
@@ -17,6 +18,7 @@ def export(
     labels: tuple[str, ...],
     x: NDArray,
     pointwise: NDArray | None,
+    group_labels: NDArray | None,
 ) -> Any:
     try:
         import xarray
@@ -31,7 +33,9 @@ def export(
             zip(("diverging", "acceptance_rate", "n_steps"), draws.transition, strict=True)
         )
     groups: dict[str, dict] = {
-        "posterior": {name: (_AXES[: a.ndim], a) for name, a in parameters.items()},
+        "posterior": {
+            name: (_OWN_AXES.get(name, _AXES[: a.ndim]), a) for name, a in parameters.items()
+        },
         "sample_stats": {name: (_DRAW, values) for name, values in statistics.items()},
         "observed_data": {"x": (("row", "feature"), x)},
     }
@@ -42,11 +46,9 @@ def export(
 
     def dataset(variables: dict) -> Any:
         bare = xarray.Dataset(variables)
+        named = {"feature": list(labels), "feature_2": list(labels), "group": group_labels}
         return bare.assign_coords(
-            {
-                d: list(labels) if str(d).startswith("feature") else np.arange(n)
-                for d, n in bare.sizes.items()
-            }
+            {d: named.get(str(d), np.arange(n)) for d, n in bare.sizes.items()}
         )
 
     return xarray.DataTree.from_dict({name: dataset(each) for name, each in groups.items()})

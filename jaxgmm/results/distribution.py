@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxgmm.analysis import imputation, outliers, prediction, subspaces
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.data.reading import StandIn, read_names, read_new_rows, write_filled
+from jaxgmm.data.groups import group_numbers, read_labels
+from jaxgmm.data.reading import StandIn, read_names, read_new_rows, read_new_table, write_filled
+from jaxgmm.data.table import Table
 from jaxgmm.data.validation import as_count, as_floats, as_key
 from jaxgmm.model.families import family_name
 from jaxgmm.model.parameters import covariances_of
@@ -132,48 +134,78 @@ class Distribution:
         """The least and the greatest corner of the box whose volume sets its density."""
         return self.family_values.get("noise_bounds")
 
-    def log_density(self, x: Any) -> Float[NDArray, " N"]:
+    @property
+    def groups(self) -> NDArray | None:
+        """The sorted labels of the groups, if the model has weights for each."""
+        return None if self._ensemble.groups is None else read_only(self._ensemble.groups)
+
+    @cached_property
+    def group_weights(self) -> Float[NDArray, "... groups K"] | None:
+        """In the order of `groups`. `weights` holds the common ones."""
+        return None if self.groups is None else read_only(self._aligned.group_weights())
+
+    @property
+    def group_concentration(self) -> Any:
+        """Groups' weights differ from the common ones as the shares in one more row than this
+        would."""
+        own = self._ensemble.parameters.groups
+        return own and read_only(np.asarray(own.masses.sum(-1)))[()]
+
+    def log_density(
+        self, x: Any, *, errors: Any = None, groups: Any = None
+    ) -> Float[NDArray, " N"]:
         """Log density of each row's observed values; for a posterior, the predictive one.
 
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
             NaN marks a missing value. A DataFrame is matched by name.
+        errors : optional
+            Of these rows, as for `gm.fit`. Without them, the rows are taken as true values.
+        groups : array of shape (N,), or one label, optional
+            Rows without one, or with a new one, get the common weights.
 
         Returns
         -------
         array of shape (N,)
         """
-        return prediction.log_density(self._ensemble, self.read_rows(x), self._predictive)
+        table = self._read_table(x, errors, groups)
+        return prediction.log_density(self._ensemble, table, self._predictive)
 
-    def predict_proba(self, x: Any) -> Float[NDArray, "N sources"]:
+    def predict_proba(
+        self, x: Any, *, errors: Any = None, groups: Any = None
+    ) -> Float[NDArray, "N sources"]:
         """Probability that each row belongs to each component, and lastly to any noise.
 
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
             NaN marks a missing value. A DataFrame is matched by name.
+        errors, groups : optional
+            As for `log_density`.
 
         Returns
         -------
         array of shape (N, K), or (N, K + 1) with noise
         """
-        rows = self.read_rows(x)
-        return prediction.memberships(self._aligned, rows)
+        table = self._read_table(x, errors, groups)
+        return prediction.memberships(self._aligned, table)
 
-    def predict(self, x: Any) -> Int[NDArray, " N"]:
+    def predict(self, x: Any, *, errors: Any = None, groups: Any = None) -> Int[NDArray, " N"]:
         """The most probable component of each row, or -1 for noise.
 
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
             NaN marks a missing value. A DataFrame is matched by name.
+        errors, groups : optional
+            As for `log_density`.
 
         Returns
         -------
         array of shape (N,)
         """
-        return prediction.likeliest(self._aligned, self.read_rows(x))
+        return prediction.likeliest(self._aligned, self._read_table(x, errors, groups))
 
     def outlier_score(self, x: Any) -> Float[NDArray, " N"]:
         """Minus log10 of the chance that a new row has a lower density than this one.
@@ -222,7 +254,15 @@ class Distribution:
         """
         return self._simulate(self._aligned, n, seed)
 
-    def impute(self, x: Any, *, n_draws: int | None = None, seed: Any = None) -> Any:
+    def impute(
+        self,
+        x: Any,
+        *,
+        errors: Any = None,
+        groups: Any = None,
+        n_draws: int | None = None,
+        seed: Any = None,
+    ) -> Any:
         """Fill the missing cells with their expected values, leaving the rest as they are.
 
         With `n_draws`, return that many tables filled by random draws, for multiple imputation:
@@ -232,6 +272,8 @@ class Distribution:
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
             NaN marks a missing value. A DataFrame is matched by name.
+        errors, groups : optional
+            As for `log_density`.
         n_draws : int, optional
         seed : int, JAX key or None
 
@@ -239,16 +281,47 @@ class Distribution:
         -------
         `x` with its cells filled, in its own form; or `n_draws` of them
         """
-        rows = self.read_rows(x)
-        if n_draws is None:
-            return write_filled(x, imputation.expected(self._ensemble, rows), self.columns)
-        n_draws = as_count(n_draws, "n_draws")
-        require_memory(2 * n_draws * rows.nbytes, f"{n_draws:,} tables", "Lower n_draws.")
-        tables = [
-            write_filled(x, filled, self.columns)
-            for filled in imputation.drawn(self._ensemble, rows, n_draws, as_key(seed))
-        ]
-        return np.stack(tables) if isinstance(tables[0], np.ndarray) else tables
+        return self._filled(x, self._read_table(x, errors, groups), False, n_draws, seed)
+
+    def denoise(
+        self,
+        x: Any,
+        errors: Any,
+        *,
+        groups: Any = None,
+        n_draws: int | None = None,
+        seed: Any = None,
+    ) -> Any:
+        """The expected true values behind measured ones, missing cells included.
+
+        Parameters
+        ----------
+        x, errors, groups
+            As for `log_density`. A value whose error is 0 stays as it is.
+        n_draws, seed
+            For so many tables of random draws, as in `impute`.
+
+        Returns
+        -------
+        a table in the form of `x`; or `n_draws` of them
+        """
+        if errors is None:
+            raise TypeError("denoise needs the errors of x.")
+        return self._filled(x, self._read_table(x, errors, groups), True, n_draws, seed)
+
+    def for_group(self, label: Any) -> Any:
+        """The model of one group's rows: the shared components, with that group's weights.
+
+        Parameters
+        ----------
+        label : one of `groups`
+
+        Returns
+        -------
+        Mixture, or for a posterior Mixtures
+        """
+        (number,) = self._group_numbers([label])
+        return self._derived(self._aligned.of_group(number), self.column_labels)
 
     def marginal(self, columns: int | str | Sequence[int | str]) -> Any:
         """The model of some columns alone, given by position or name.
@@ -267,7 +340,7 @@ class Distribution:
         return self._derive(subspaces.marginal(self._aligned, chosen), chosen)
 
     def conditional(self, given: Mapping[int | str, float]) -> Any:
-        """The model of the other columns, given ``{column: value}``.
+        """The model of the other columns, given ``{column: value}``, under the common weights.
 
         Parameters
         ----------
@@ -306,11 +379,39 @@ class Distribution:
         """`x` as an array with the model's columns, in their order."""
         return read_new_rows(x, self.n_features, self.columns)
 
+    def _read_table(self, x: Any, errors: Any, groups: Any) -> Table:
+        return read_new_table(x, self.n_features, self.columns, self.groups, errors, groups)
+
+    def _group_numbers(self, labels: Any) -> list[int]:
+        """None asks for all."""
+        if (known := self.groups) is None:
+            raise ValueError("This model has no weights by group; fit or sample it with groups=.")
+        wanted = known if labels is None else read_labels(labels, np.size(labels))
+        if (numbers := group_numbers(wanted, known)).min(initial=0) < 0:
+            raise ValueError(
+                f"The model has no group {wanted[numbers.argmin()].item()!r}; it has "
+                f"{text.listing(list(map(repr, known.tolist())))}."
+            )
+        return numbers.tolist()
+
+    def _filled(self, x: Any, table: Table, denoises: bool, n_draws: int | None, seed: Any) -> Any:
+        if n_draws is None:
+            filled = imputation.expected(self._ensemble, table, denoises)
+            return write_filled(x, filled, self.columns)
+        n_draws = as_count(n_draws, "n_draws")
+        require_memory(2 * n_draws * table.values.nbytes, f"{n_draws:,} tables", "Lower n_draws.")
+        tables = [
+            write_filled(x, filled, self.columns)
+            for filled in imputation.drawn(self._ensemble, table, denoises, n_draws, as_key(seed))
+        ]
+        return np.stack(tables) if isinstance(tables[0], np.ndarray) else tables
+
     def _size(self) -> str:
         kind = "component" if self.family == "gaussian" else f"{self.family} component"
         noise = " and noise" * self._ensemble.parameters.family.n_backgrounds
-        return (
-            f"{text.count(self.n_components, kind)}{noise}, {text.count(self.n_features, 'column')}"
+        parts = [text.count(self.n_components, kind) + noise, text.count(self.n_features, "column")]
+        return ", ".join(
+            parts + ([] if self.groups is None else [text.count(len(self.groups), "group")])
         )
 
     def _simulate(self, ensemble: Ensemble, n: int, seed: Any) -> tuple[NDArray, NDArray]:
@@ -323,6 +424,7 @@ class Distribution:
         return {"covariance_type": ensemble.structure.name}, {
             "units": schema.UNITS.store(ensemble.units),
             "parameters": schema.PARAMETERS.store(ensemble.parameters),
+            "group_labels": ensemble.groups,
         }
 
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Distribution":

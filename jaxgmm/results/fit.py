@@ -1,5 +1,6 @@
 """The result of EM."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,13 @@ from jaxgmm.analysis import criteria
 from jaxgmm.analysis.alignment import usual_order
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.merging import merge
+from jaxgmm.analysis.quantities import (
+    Quantity,
+    component_quantities,
+    group_differences,
+    group_quantities,
+    largest_groups,
+)
 from jaxgmm.analysis.uncertainty import Uncertainty
 from jaxgmm.data.table import Table
 from jaxgmm.data.validation import as_choice, as_count, as_key, as_number
@@ -61,6 +69,7 @@ class Fit(Mixture):
         n_restarts: int,
         regularised: bool,
         weights_are_counts: bool,
+        group_term: float | None = None,
         runners_up: tuple["Fit", ...] = (),
     ) -> None:
         Distribution.__init__(self, ensemble, columns)
@@ -70,6 +79,8 @@ class Fit(Mixture):
         self.n_rows, self.n_restarts = float(n_rows), int(n_restarts)
         self.regularised, self._weights_are_counts = bool(regularised), bool(weights_are_counts)
         self._runners_up = runners_up
+        self._group_term = group_term
+        """What integrating the groups' weights out adds to the log-likelihood."""
 
     @classmethod
     def from_optima(
@@ -80,7 +91,7 @@ class Fit(Mixture):
         exchangeable = (
             np.arange(size)
             if keeps_order
-            else np.zeros(size)
+            else np.zeros(size, int)
             if exchangeable is None
             else exchangeable
         )
@@ -90,8 +101,10 @@ class Fit(Mixture):
             order = usual_order(
                 ensemble.parameters.means[:size], optimum.is_empty[:size], exchangeable
             )
-            log_likelihood = optimum.log_likelihood + offset
-            if run.redundant is not None and not ensemble.parameters.family.is_conjugate:
+            log_likelihood = scored = criteria.scored_log_likelihood(
+                run, optimum.parameters, optimum.log_likelihood
+            )
+            if ensemble.groups is not None:
                 log_likelihood = criteria.whole_log_likelihood(run, optimum.parameters)
             fit = cls(
                 ensemble.of_components(order),
@@ -105,6 +118,7 @@ class Fit(Mixture):
                 n_restarts=optimum.n_restarts,
                 regularised=optimum.regularised or run.redundant is not None,
                 weights_are_counts=run.has_enough_weight,
+                group_term=None if ensemble.groups is None else float(scored - log_likelihood),
                 runners_up=runners_up,
             )
             ordered = optimum.parameters.of_components(order)
@@ -179,18 +193,71 @@ class Fit(Mixture):
         -------
         FitSummary
         """
+        largest, every = largest_groups(self._fitting().run.table), list(range(self.n_components))
+
+        def quantities(each: Ensemble) -> Iterator[Quantity]:
+            yield from component_quantities(each, each.parameters.alive, self.column_labels, every)
+            yield from group_quantities(each, largest, every)
+
+        summary = self._summary_of(quantities, method, level, n_replicates, seed, progress)
+        with showing(progress):
+            table = criteria.Classification.of(*self._memberships(None))
+        classes = [*map(str, every), "noise"][: len(table.counts)]
+        note = summary.note + f" {text.GROUPS_NOTE}" * bool(largest)
+        return replace(summary, classes=tuple(classes), classification=table, note=note)
+
+    def group_summary(self, groups: Any = None, **options: Any) -> FitSummary:
+        """Each group's weights, with standard errors and intervals by the bootstrap.
+
+        Parameters
+        ----------
+        groups : label or sequence of labels, optional
+            By default, all.
+        **options
+            `level`, `n_replicates`, `seed` and `progress`, as for `summary`.
+
+        Returns
+        -------
+        FitSummary
+        """
+        numbers, every = self._group_numbers(groups), range(self.n_components)
+        return self._summary_of(lambda each: group_quantities(each, numbers, every), **options)
+
+    def group_difference(self, first: Any, second: Any, **options: Any) -> FitSummary:
+        """For each component, its weight in the first group less that in the second.
+
+        Parameters
+        ----------
+        first, second : labels
+        **options
+            As for `group_summary`.
+
+        Returns
+        -------
+        FitSummary
+        """
+        numbers, every = self._group_numbers([first, second]), range(self.n_components)
+        return self._summary_of(lambda each: group_differences(each, numbers, every), **options)
+
+    def _summary_of(
+        self,
+        quantities: Callable[[Ensemble], Iterator[Quantity]],
+        method: str | None = None,
+        level: float = 0.95,
+        n_replicates: int = 500,
+        seed: Any = 0,
+        progress: bool | None = None,
+    ) -> FitSummary:
         level = as_number(level, "level", 0, 1)
         with showing(progress):
             uncertainty = self._uncertainty(method, n_replicates, seed)
-            rows = estimates(self._ensemble, uncertainty, self.column_labels, level)
-            table = criteria.Classification.of(*self._memberships(None))
+            rows = estimates(self._ensemble, uncertainty, quantities, level)
         note = "Standard errors are from the observed information."
         if uncertainty.method == "bootstrap":
             note = (
                 f"Standard errors and percentiles are from {n_replicates:,} bootstrap replicates."
             )
-        classes = [*map(str, range(self.n_components)), "noise"][: len(table.counts)]
-        return FitSummary(self._title(), rows, level, tuple(classes), table, note)
+        return FitSummary(self._title(), rows, level, note)
 
     def merge_components(self, x: Any = None) -> Merging:
         """Join components into clusters by entropy, for clusters that are not Gaussian.
@@ -234,6 +301,7 @@ class Fit(Mixture):
         run, optimum, found = fitting.run, self._source[1], None
         run.require_enough_weight("standard errors")
         is_plain = not (self.regularised or run.options.prior) and run.options.reg_covar is None
+        is_plain &= self.groups is None  # whose weights are drawn towards the common ones
         if is_plain and method != "bootstrap":
             found = Uncertainty.by_information(run, optimum)
         if found is None and method == "information":
@@ -247,7 +315,9 @@ class Fit(Mixture):
     def _criterion(self, name: str, price: float) -> float:
         if not self._weights_are_counts:
             raise ValueError(too_little_weight(self.n_rows, name))
-        return float(price * self.n_parameters - 2 * self.log_likelihood)
+        return float(
+            price * self.n_parameters - 2 * (self.log_likelihood + (self._group_term or 0))
+        )
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         facts = list(map(schema.OPTIMUM.store, self.optima))

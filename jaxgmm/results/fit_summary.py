@@ -1,6 +1,6 @@
 """A fit's standard errors, and its table for a paper."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgmm.analysis.criteria import Classification
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.quantities import component_quantities
+from jaxgmm.analysis.quantities import Quantity
 from jaxgmm.analysis.uncertainty import Uncertainty
 from jaxgmm.numerics.arrays import take
 from jaxgmm.results import text
@@ -29,6 +29,7 @@ class StandardErrors:
     ----------
     method : {"information", "bootstrap"}
     weights, means, covariances, variances, scales, degrees_of_freedom, noise_weight : array
+    group_weights : array or None
     """
 
     def __init__(self, uncertainty: Uncertainty) -> None:
@@ -55,6 +56,10 @@ class StandardErrors:
     def noise_weight(self) -> float:
         return float(self._of("noise_weight"))
 
+    @cached_property
+    def group_weights(self) -> Float[NDArray, "groups K"] | None:
+        return None if self._uncertainty.members.groups is None else self._of("group_weights")
+
     def __repr__(self) -> str:
         shown = (f"{name}: {text.vector(getattr(self, name))}" for name in ("weights", "means"))
         return "\n".join([f"Standard errors by {self.method}", *shown])
@@ -78,9 +83,9 @@ class FitSummary(Mapping[str, Estimate]):
     title: str
     rows: dict[str, Estimate]
     level: float
-    classes: tuple[str, ...]
-    classification: Classification
     note: str
+    classes: tuple[str, ...] = ()
+    classification: Classification | None = None
 
     def __getitem__(self, name: str) -> Estimate:
         return self.rows[name]
@@ -111,30 +116,31 @@ class FitSummary(Mapping[str, Estimate]):
             for name, row in list(self.rows.items())[:_SHOWN_ROWS]
         ]
         hidden = len(self.rows) - len(estimates)
+        note = f"{hidden:,} more rows are in .rows. " * (hidden > 0) + self.note
+        parts = [self.title, (["", "estimate", "se", *ends], estimates), note]
+        if self.classification is None:
+            return parts
         counts, probabilities, entropy = self.classification
         classes = [
             [name, f"{count:,.10g}", *("" if np.isnan(p) else f"{p:.3f}" for p in shares)]
             for name, count, shares in zip(self.classes, counts, probabilities, strict=True)
         ]
         return [
-            self.title,
-            (["", "estimate", "se", *ends], estimates),
-            f"{hidden:,} more rows are in .rows. " * (hidden > 0) + self.note,
+            *parts,
             f"Mean memberships of the rows in each likeliest class (entropy {entropy:.3f}):",
             (["class", "rows", *self.classes], classes),
         ]
 
 
 def estimates(
-    fitted: Ensemble, uncertainty: Uncertainty, labels: tuple[str, ...], level: float
+    fitted: Ensemble,
+    uncertainty: Uncertainty,
+    quantities: Callable[[Ensemble], Iterator[Quantity]],
+    level: float,
 ) -> dict[str, Estimate]:
     own = replace(fitted, parameters=take(fitted.parameters, (None, None)))
-    points, spreads = (
-        component_quantities(each, each.parameters.alive, labels, list(range(each.n_components)))
-        for each in (own, uncertainty.members)
-    )
     rows = {}
-    for point, spread in zip(points, spreads, strict=True):
+    for point, spread in zip(quantities(own), quantities(uncertainty.members), strict=True):
         estimate, limits = point.draws.item(), _LIMITS.get(point.name.split("[")[0], (0, np.inf))
         ends = uncertainty.interval(estimate, spread.draws, limits, level).tolist()
         rows[point.name] = Estimate(estimate, float(uncertainty.errors(spread.draws)), *ends)

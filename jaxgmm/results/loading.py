@@ -58,13 +58,18 @@ def _ensemble(header: dict, tree: dict) -> Ensemble:
         read_type(header["covariance_type"]).structure,
         schema.UNITS.restore(tree["units"]),
         schema.PARAMETERS.restore(tree["parameters"]),
+        groups=tree.get("group_labels"),
     )
 
 
 def _fit(header: dict, tree: dict, columns: tuple[str, ...] | None) -> Fit:
     def one(index: int, runners_up: tuple[Fit, ...] = ()) -> Fit:
         stored = tree["optima"][str(index)]
-        facts = {name: header["optima"][index][name] for name in schema.OPTIMUM.entries}
+        facts = {
+            name: value
+            for name, value in header["optima"][index].items()
+            if name in schema.OPTIMUM.entries
+        }
         ensemble, facts["covariance_type"] = _ensemble(header, stored), header["covariance_type"]
         return Fit(ensemble, columns, history=stored["history"], runners_up=runners_up, **facts)
 
@@ -74,10 +79,11 @@ def _fit(header: dict, tree: dict, columns: tuple[str, ...] | None) -> Fit:
 def _posterior(
     header: dict, tree: dict, names: tuple[str, ...] | None, function: Callable | None
 ) -> Posterior:
-    table = Table(tree["x"], names, {name: tree[name] for name in NEUTRAL_EXTRAS if name in tree})
+    extras = {name: tree[name] for name in NEUTRAL_EXTRAS if name in tree}
+    table = Table(tree["x"], names, extras, groups=tree.get("group_labels"))
     method, stored = header["method"], header["options"]
     options = Options(stored["n_components"], covariance_type=stored["covariance_type"])
-    model, columns = schema.restore_model(tree["model"], options.structure)
+    model, columns = schema.restore_model(tree["model"], options.structure, table.n_groups)
     size = model.components.size if header["prior_is_function"] else None
     sweep = restore_sweep(method, schema.OPTIONS[method].restore(stored), size, function)
     rows, redundant = training_rows(method, table), None

@@ -30,13 +30,15 @@ class Merging:
         self.clusters = {len(level.clusters): level.clusters for level in levels}
         self.entropies = {len(level.clusters): level.entropy for level in levels}
 
-    def predict_proba(self, x: Any, n_clusters: int) -> Float[NDArray, "N sources"]:
+    def predict_proba(self, x: Any, n_clusters: int, **extras: Any) -> Float[NDArray, "N sources"]:
         """Probability that each row belongs to each cluster, and lastly to any noise.
 
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
         n_clusters : int
+        **extras
+            The rows' `errors` and `groups`.
 
         Returns
         -------
@@ -45,23 +47,25 @@ class Merging:
         n_clusters, most = as_count(n_clusters, "n_clusters"), self._model.n_components
         if n_clusters > most:
             raise ValueError(f"n_clusters is {n_clusters}, but there are only {most} components.")
-        shares = self._model.predict_proba(x)
+        shares = self._model.predict_proba(x, **extras)
         sums = [shares[:, list(cluster)].sum(1) for cluster in self.clusters[n_clusters]]
         return np.column_stack([*sums, shares[:, most:]])
 
-    def predict(self, x: Any, n_clusters: int) -> Int[NDArray, " N"]:
+    def predict(self, x: Any, n_clusters: int, **extras: Any) -> Int[NDArray, " N"]:
         """The most probable cluster of each row, or -1 for noise.
 
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
         n_clusters : int
+        **extras
+            The rows' `errors` and `groups`.
 
         Returns
         -------
         array of shape (N,)
         """
-        labels = self.predict_proba(x, n_clusters).argmax(1)
+        labels = self.predict_proba(x, n_clusters, **extras).argmax(1)
         return np.where(labels < n_clusters, labels, -1)
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """One mixture."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data import validation
 from jaxgmm.data.reading import own_names, part_in_column_order, read_names
+from jaxgmm.model.parameters import Groups
 from jaxgmm.results import text
 from jaxgmm.results.distribution import Distribution, read_only
 from jaxgmm.shapes import Bool, NDArray
@@ -97,7 +99,9 @@ class Mixture(Distribution):
         return mixture_of(ensemble, columns)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        if self._given is None and not self._ensemble.structure.is_dense:
+        if self.groups is not None or (
+            self._given is None and not self._ensemble.structure.is_dense
+        ):
             return super()._contents()
         name = "covariances" if self.family == "gaussian" else "scales"
         name = "variances" if self._given == "variances" else name
@@ -153,6 +157,17 @@ def average_of(
     family = ensemble.parameters.family.user_values(ensemble.units)
     values = {name: np.mean(values, axes) for name, values in family.items()}
     weights, scales = ensemble.weights().mean(axes), (np.transpose(total) / used.sum(axes)).T
-    return mixture_of(
-        Ensemble.from_values(weights / weights.sum(), means, scales, **values), columns
-    )
+    mean = Ensemble.from_values(weights / weights.sum(), means, scales, **values)
+    if (groups := ensemble.parameters.groups) is not None:
+        own, common = (
+            np.exp(ensemble.parameters.own_log_weights).mean(axes),
+            mean.parameters.log_weights,
+        )
+        groups = Groups(
+            np.log(own + 1e-300) - common[:, None],
+            common + np.log(np.median(groups.masses.sum(-1))),
+        )
+        mean = replace(
+            mean, parameters=mean.parameters._replace(groups=groups), groups=ensemble.groups
+        )
+    return mixture_of(mean, columns)

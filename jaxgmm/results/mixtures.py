@@ -30,7 +30,7 @@ class Mixtures(Distribution):
         return self._ensemble.shape[1]
 
     def density_band(
-        self, x: Any, *, level: float = 0.95
+        self, x: Any, *, errors: Any = None, groups: Any = None, level: float = 0.95
     ) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
         """Lower and upper ends of the equal-tailed credible interval of the density at each row.
 
@@ -38,16 +38,18 @@ class Mixtures(Distribution):
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
             NaN marks a missing value. A DataFrame is matched by name.
+        errors, groups : optional
+            As for `log_density`.
         level : float
 
         Returns
         -------
         lower, upper : arrays of shape (N,)
         """
-        level, rows = as_number(level, "level", 0, 1), self.read_rows(x)
-        band = np.empty((2, len(rows)))
-        for part in counted("Scoring", prediction.row_pieces(self._ensemble, len(rows))):
-            logs = prediction.member_log_densities(self._ensemble, rows[part])
+        level, table = as_number(level, "level", 0, 1), self._read_table(x, errors, groups)
+        band = np.empty((2, n_rows := len(table.values)))
+        for part in counted("Scoring", prediction.row_pieces(self._ensemble, n_rows)):
+            logs = prediction.member_log_densities(self._ensemble, table.take(part))
             band[:, part] = np.quantile(
                 np.exp(logs.T, order="C"), [(1 - level) / 2, (1 + level) / 2], axis=1
             )

@@ -1,6 +1,7 @@
 """The result of sampling."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -18,6 +19,9 @@ from jaxgmm.analysis.quantities import (
     Quantity,
     component_quantities,
     density_probes,
+    group_differences,
+    group_quantities,
+    largest_groups,
     only_where,
     read_quantities,
 )
@@ -143,9 +147,36 @@ class Posterior(Mixtures):
         -------
         Summary
         """
-        quantities = read_quantities(values, self._ensemble.shape)
-        convergences, rows = measure(quantities, self._ensemble.size, self._start_order)
-        return Summary(repr(self), rows, [], self._diagnosed(convergences, list(rows)))
+        return self._summary_of(read_quantities(values, self._ensemble.shape))
+
+    def group_summary(self, groups: Any = None) -> Summary:
+        """Each group's weights, with intervals and diagnostics.
+
+        Parameters
+        ----------
+        groups : label or sequence of labels, optional
+            By default, all.
+
+        Returns
+        -------
+        Summary
+        """
+        numbers = self._group_numbers(groups)
+        return self._summary_of(group_quantities(self._aligned, numbers, self._shown))
+
+    def group_difference(self, first: Any, second: Any) -> Summary:
+        """For each component, its weight in the first group less that in the second.
+
+        Parameters
+        ----------
+        first, second : labels
+
+        Returns
+        -------
+        Summary
+        """
+        numbers = self._group_numbers([first, second])
+        return self._summary_of(group_differences(self._aligned, numbers, self._shown))
 
     def quantities(self) -> Any:
         """Iterate over the summary's quantities; each has a `name` and `draws` by chain.
@@ -154,11 +185,11 @@ class Posterior(Mixtures):
         -------
         iterator of Quantity
         """
-        shown = np.flatnonzero(self._usually_occupied).tolist()
+        shown, largest = self._shown, largest_groups(self._run.table)
         own = component_quantities(self._aligned, self.occupied, self.column_labels, shown)
         if self._run.model.learns_count:
             own = (q if q.component is None else only_where(q, self._is_typical) for q in own)
-        return chain(self._label_free, own)
+        return chain(self._label_free, own, group_quantities(self._aligned, largest, shown))
 
     def average(self) -> Mixture:
         """The mixture of the mean parameters, over the draws in which each component holds rows.
@@ -253,12 +284,15 @@ class Posterior(Mixtures):
         name = "covariances" if self.family == "gaussian" else "scales"
         parameters = {"weights": self.weights, "means": self.means, name: self.scales}
         parameters |= {field: values[field] for field in family.estimated_fields}
+        if self.groups is not None:
+            parameters |= {n: getattr(self, n) for n in ("group_weights", "group_concentration")}
         return arviz_export.export(
             parameters,
             self._trace.draws._replace(log_likelihood=self.log_likelihood),
             self.column_labels,
             table.values,
             pointwise,
+            self.groups,
         )
 
     def resume(self, n_draws: int, *, progress: bool | None = None) -> "Posterior":
@@ -331,8 +365,13 @@ class Posterior(Mixtures):
         return is_likeliest | (not self._run.model.learns_count)
 
     @property
-    def _usually_occupied(self) -> Bool[NDArray, " K"]:
-        return self.occupied[self._is_typical].mean(0) >= 0.5
+    def _shown(self) -> list[int]:
+        """The components that usually hold rows."""
+        return np.flatnonzero(self.occupied[self._is_typical].mean(0) >= 0.5).tolist()
+
+    def _summary_of(self, quantities: Iterable[Quantity]) -> Summary:
+        convergences, rows = measure(quantities, self._ensemble.size, self._start_order)
+        return Summary(repr(self), rows, [], self._diagnosed(convergences, list(rows)))
 
     @property
     def _start_order(self) -> Int[NDArray, " C"]:
@@ -410,6 +449,7 @@ class Posterior(Mixtures):
         return settings, {
             "x": run.table.values,
             **run.table.extras,
+            "group_labels": run.table.groups,
             "model": schema.store_model(run.model, run.columns),
             "redundant": run.redundant and schema.REDUNDANT.store(run.redundant),
             **schema.trace_of(self.method, run.algorithm.state_type, self._trace.thin).store(

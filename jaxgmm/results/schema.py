@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgmm.data.columns import Columns
+from jaxgmm.data.errors import ErrorSizes
 from jaxgmm.data.units import Units
 from jaxgmm.kernels.gibbs import Draw, Transition
 from jaxgmm.kernels.marginal.move import Tally
 from jaxgmm.model.components import Components, Fixed, Size
 from jaxgmm.model.families import type_with_fields
 from jaxgmm.model.family import Family
+from jaxgmm.model.groups import Grouped
 from jaxgmm.model.model import Model
-from jaxgmm.model.parameters import Parameters
+from jaxgmm.model.parameters import Groups, Parameters
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.standard_prior import Hyper, Rounding, StandardPrior
@@ -89,7 +91,13 @@ class _ParametersFolder(Folder):
         return super().restore(stored)._replace(family=_restore_family(stored.get("family")))
 
 
-PARAMETERS = _ParametersFolder(Parameters, _same("log_weights", "means", "whitener"))
+PARAMETERS = _ParametersFolder(
+    Parameters,
+    {
+        "groups": ("groups", Folder(Groups, _same("log_ratios", "log_masses"))),
+        **_same("log_weights", "means", "whitener"),
+    },
+)
 REDUNDANT = Folder(
     Redundant, {"units": ("units", UNITS), **_same("is_dropped", "relations", "log_likelihood")}
 )
@@ -100,6 +108,7 @@ _COLUMNS = Folder(
     {
         "units": ("units", UNITS),
         **_same("mean", "variance", "least", "extent", "width", "resolution", "tie_rate"),
+        "errors": ("errors", Folder(ErrorSizes, _same("least", "typical", "are_correlated"))),
     },
 )
 _PRIOR = Folder(
@@ -143,7 +152,7 @@ _LAPLACE = Folder(
     {
         "statistics": (
             "statistics",
-            Folder(Statistics, _same("counts", "masses", "means", "scatter")),
+            Folder(Statistics, _same("counts", "masses", "means", "scatter", "group_counts")),
         ),
         "learned": ("hyper", _LEARNED),
         **_same("peaks", "centre", "directions", "sds"),
@@ -171,6 +180,7 @@ OPTIMUM = Folder(
         **_same("log_likelihood", "converged", "regularised"),
         **_same("n_parameters", "n_rows", "n_restarts"),
         "weights_are_counts": "_weights_are_counts",
+        "group_term": "_group_term",
     },
 )
 """In the header, for each of a fit's optima."""
@@ -215,8 +225,11 @@ def store_model(model: Model, columns: Columns) -> dict[str, Any]:
     }
 
 
-def restore_model(stored: dict[str, Any], structure: Structure) -> tuple[Model, Columns]:
+def restore_model(
+    stored: dict[str, Any], structure: Structure, n_groups: int
+) -> tuple[Model, Columns]:
     prior, held = _PRIOR.restore(stored["prior"]), stored.get("fixed", {})
+    columns = _COLUMNS.restore(stored["columns"])
     weights = Dirichlet(
         prior.initial.concentration,
         stored["prior"].get("concentration_rate"),
@@ -224,13 +237,14 @@ def restore_model(stored: dict[str, Any], structure: Structure) -> tuple[Model, 
     )
     if "possible_counts" in stored:
         weights = UnknownCount(weights.concentration, None, None, stored["possible_counts"])
+    if n_groups:
+        weights = Grouped(weights.concentration, None, None, n_groups)
     components = Components(
         Size(*prior.mean.shape),
         structure,
         _restore_family(stored.get("family")),
         prior._replace(initial=prior.initial._replace(concentration=None)),
         Fixed(held.get("means"), held.get("whitener"), held.get("family", {})),
+        errors=columns.errors,
     )
-    return Model(weights, components, stored.get("exchangeable")), _COLUMNS.restore(
-        stored["columns"]
-    )
+    return Model(weights, components, stored.get("exchangeable")), columns

@@ -155,15 +155,23 @@ def describe_prior(model: Model, units: Units, reached: Hyper) -> str:
 
 
 def describe_reading(run: Run, labels: tuple[str, ...]) -> list[str]:
-    """Notes on how the columns were taken."""
+    """Notes on how the table was taken."""
     prior, columns, notes = run.model.prior, run.columns, []
     is_dropped = np.zeros(len(labels), bool) if run.redundant is None else run.redundant.is_dropped
     if prior is not None and prior.rounding is not None:
-        steps = zip(
+        steps: Iterable = zip(
             compress(labels, ~is_dropped), columns.intervals * columns.units.scale, strict=True
         )
-        listed = text.listing([f"{label} {step:.3g}" for label, step in steps])
-        notes.append(f"Each value stands for an interval of its column's resolution: {listed}.")
+        steps = compress(steps, prior.rounding.variance > 0)
+        which = "value" if columns.errors is None else "value without an error"
+        if listed := text.listing([f"{label} {step:.3g}" for label, step in steps]):
+            notes.append(
+                f"Each {which} stands for an interval of its column's resolution: {listed}."
+            )
+    if columns.errors is not None:
+        notes.append("The components describe the true values, without the errors of measurement.")
+    if run.table.groups is not None:
+        notes.append(text.GROUPS_NOTE)
     if is_dropped.any():
         listed = text.listing(list(compress(labels, is_dropped)))
         notes.append(f"Constant or determined by other columns, so not clustered on: {listed}.")

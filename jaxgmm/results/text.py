@@ -5,6 +5,11 @@ from html import escape
 
 import numpy as np
 
+GROUPS_NOTE = (
+    "Each weight is the common one, around which the groups' own are drawn; "
+    "see group_summary() and group_difference()."
+)
+
 
 def number(value: float, spread: float) -> str:
     """Enough digits to show a hundredth of `spread`, however large the offset."""

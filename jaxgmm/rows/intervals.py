@@ -2,7 +2,7 @@
 
 Averaging a log density over an interval of variance H lowers it by ``precision * H / 2``, and
 raises the value's square by H. No component can then gain by shrinking onto repeated values, and
-the prior stays conjugate. A missing cell has no interval.
+the prior stays conjugate. A missing cell has no interval, nor has one with an error of measurement.
 """
 
 from functools import reduce
@@ -50,7 +50,8 @@ class Intervals(NamedTuple):
     def vary(self, block: Block) -> bool:
         """Whether some cells' variances differ from their column's usual one."""
         _, relative, atoms, _ = self.rounding
-        return any(part is not None for part in (block.pattern, relative, atoms))
+        parts = block.pattern, block.extras.get("errors"), relative, atoms
+        return any(part is not None for part in parts)
 
     def unusual_penalty(self, block: Block) -> Float[Array, "K _"] | None:
         return (
@@ -88,6 +89,5 @@ class Intervals(NamedTuple):
         if atoms is not None and atom_variance is not None:
             is_atom = (x[None] - atoms[..., None]) ** 2 < 3 * variance[None]
             unusual += small_sum(jnp.where(is_atom, atom_variance[..., None], 0), 0)
-        if block.pattern is not None:
-            unusual = jnp.where(block.pattern.is_missing, -variance, unusual)
+        unusual = jnp.where(block.is_exact, unusual, -variance)
         return jnp.asarray(unusual, self.half_precisions.dtype)

@@ -16,12 +16,12 @@ from jax import lax
 from jaxgmm.data.blocks import Block
 from jaxgmm.model.family import Census, Gaussians, OwnRows
 from jaxgmm.model.parameters import Parameters
-from jaxgmm.model.statistics import Statistics
+from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.structures import Structure
 from jaxgmm.model.target import Target
 from jaxgmm.numerics import hardware, random
 from jaxgmm.numerics.arrays import ceil_div, lift
-from jaxgmm.numerics.linalg import matmul
+from jaxgmm.numerics.linalg import IN_BOUNDS, matmul
 from jaxgmm.numerics.row_kernel import sum_over_rows
 from jaxgmm.rows.allocation import Allocation, Drawn, Expected, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
@@ -46,7 +46,25 @@ class Totals(NamedTuple):
     """Of the memberships: the log-likelihood with values taken as intervals, where they are."""
     family_sums: dict[str, Array]
     surplus: Float[Array, ""]
-    """See `Visit`."""
+    """See `Visit`. With errors, it also holds what the true values' uncertainty adds."""
+
+
+class _ByGroup(NamedTuple):
+    """Counts for each run of a block. Adding them up by group is left to the pass's total, so
+    that no block has work for every group."""
+
+    numbers: Int[Array, "... runs"]
+    counts: Float[Array, "... runs K"]
+
+    @classmethod
+    def of(cls, block: Block, shares: Float[Array, "K B"]) -> "_ByGroup":
+        numbers = block.extras["groups"]
+        runs = (shares * block.rows[:1]).reshape(len(shares), len(numbers), -1)
+        return cls(numbers, runs.sum(2).T)
+
+
+def _each_sum(function: Callable[..., Array], *trees: PyTree) -> PyTree:
+    return jax.tree.map(function, *trees, is_leaf=lambda a: isinstance(a, _ByGroup))
 
 
 class _Pass:
@@ -55,7 +73,9 @@ class _Pass:
     def __init__(self, target: Target, arithmetic: Arithmetic, parameters: Parameters) -> None:
         self.structure, self.data = target.model.structure, target.data
         self.odds_dtype = arithmetic.odds_dtype
-        self.fuses = is_fused(self.structure, *parameters.means.shape)
+        self.model, self.has_errors = target.model, target.model.components.errors is not None
+        self.fuses = is_fused(self.structure, *parameters.means.shape) and not self.has_errors
+        arithmetic = arithmetic._replace(centred=arithmetic.centred or self.has_errors)
         self.intervals = intervals = Intervals.of(arithmetic, parameters, target.model)
         penalty = intervals.penalty if intervals else 0
         self.scorer = make_scorer(self.structure, arithmetic, parameters, penalty)
@@ -72,7 +92,8 @@ class _Pass:
         blocks, rounded = self.data.blocks, self.scorer.rounded
         is_plain = isinstance(way, Expected) or (isinstance(way, Drawn) and blocks.weights is None)
         fits = rounded.size * rounded.dtype.itemsize // 4 <= hardware.traced().kernel_sums
-        return self.fuses and is_plain and fits and blocks.pattern is None
+        is_plain &= blocks.pattern is None and "groups" not in blocks.extras
+        return self.fuses and is_plain and fits
 
     def total(
         self, visit: Callable[[Block], PyTree], stores_scores: bool = True, in_kernel: bool = False
@@ -83,10 +104,19 @@ class _Pass:
         standard = partial(Block.standard, units=self.data.columns.units)
         one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
         one = one if blocks.length is None else jax.eval_shape(standard, one)
-        totals = jax.tree.map(lambda a: jnp.zeros(a.shape, dtype), visit.eval_shape(one))
+        by_group = self.model.n_groups_of_rows, self.model.n_components
+        totals = _each_sum(
+            lambda a: jnp.zeros(by_group if isinstance(a, _ByGroup) else a.shape, dtype),
+            visit.eval_shape(one),
+        )
+
+        def added(sums: PyTree, total: Array) -> Array:
+            if isinstance(sums, _ByGroup):
+                return total.at[sums.numbers].add(sums.counts.astype(dtype), **IN_BOUNDS)
+            return total + sums.astype(dtype)
 
         def add(sums_of: Callable, totals: PyTree, part: PyTree) -> tuple[PyTree, None]:
-            return jax.tree.map(lambda a, b: a + b.astype(dtype), totals, sums_of(part)), None
+            return _each_sum(added, sums_of(part), totals), None
 
         if self.data.span is not None:
             return self.data.fold_span(lambda totals, block: add(visit, totals, block)[0], totals)
@@ -106,6 +136,7 @@ class _Pass:
         count, scorer = len(blocks.rows), self.scorer
         n_stored = len(scorer.peaks) if stores_scores else 1
         n_stored += scorer.coefficients.shape[1] * (scorer.origin is not None and not self.fuses)
+        n_stored += 3 * len(scorer.peaks) * self.model.error_entries
         most = most_blocks(hardware.traced(), self.structure, len(scorer.peaks), blocks, n_stored)
         if in_kernel:  # which stores only each thread's sums
             most = max(8 * hardware.traced().scores // blocks.rows.shape[-1], 1)
@@ -120,10 +151,13 @@ class _Pass:
                 return _row_by_row(visit, batch, is_new, scorer)
             # Converted once, and not again for each chain and component.
             rows = lax.optimization_barrier(batch.rows.astype(scorer.rounded.dtype))
-            return jax.tree.map(
-                lambda a: a.astype(scorer.coefficients.dtype).sum(0, where=lift(is_new, a).T),
-                jax.vmap(visit)(batch._replace(rows=rows)),
-            )
+
+            def over_blocks(sums: PyTree) -> PyTree:
+                if isinstance(sums, _ByGroup):
+                    return sums._replace(counts=jnp.where(is_new[:, None, None], sums.counts, 0))
+                return sums.astype(scorer.coefficients.dtype).sum(0, where=lift(is_new, sums).T)
+
+            return _each_sum(over_blocks, jax.vmap(visit)(batch._replace(rows=rows)))
 
         return np.arange(0, count, size, dtype=np.int32), batch_sums
 
@@ -168,15 +202,19 @@ def pass_over_rows(
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
         logs = [matmul(each, weights) for each in (densities, scored.scores.log_density)]
         unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums.features[:, 0])
-        return sums, counts, logs, unusual, own.sums, own.surplus
+        by_group = parameters.groups and _ByGroup.of(scored.block, allocated.shares)
+        surplus = own.surplus
+        if one_pass.has_errors:
+            surplus += (allocated.shares * rows[:1] * scored.gaussians.logs).sum().astype(dtype)
+        return sums, counts, by_group, logs, unusual, own.sums, surplus
 
     stores_scores = not (packs and parameters.family.is_conjugate)
     totals = one_pass.total(visit, stores_scores, in_kernel)
-    (sums, left_out), counts, logs, unusual, family_sums, surplus = totals
+    (sums, left_out), counts, by_group, logs, unusual, family_sums, surplus = totals
     if left_out is not None:
         sums += sums_of_cells(scorer.coefficients, left_out[1], *way.errors_of_cells(left_out[0]))
     shift = -target.data.log_volume
-    if target.data.blocks.pattern is None:
+    if target.data.blocks.pattern is None and not one_pass.has_errors:
         # Rounding a coefficient shifts every row the same way; take that back out.
         shift += ((scorer.coefficients - scorer.rounded.astype(sums.dtype)) * sums).sum()
     statistics = _statistics(structure, sums, counts, scorer.origin)
@@ -184,6 +222,10 @@ def pass_over_rows(
         added = statistics.masses[:, None] * intervals.rounding.variance[None]
         added = structure.from_diagonal(added if unusual is None else added + unusual)
         statistics = statistics._replace(scatter=statistics.scatter + added)
+    if one_pass.has_errors:
+        surplus -= complete_log_likelihood(structure, parameters._replace(groups=None), statistics)
+    if by_group is not None:
+        statistics = statistics._replace(group_counts=by_group.T)
     return Totals(statistics, logs[0] + shift, logs[1] + shift, family_sums, surplus)
 
 

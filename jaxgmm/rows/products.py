@@ -12,7 +12,7 @@ from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import lift
 from jaxgmm.numerics.hardware import Hardware
-from jaxgmm.numerics.linalg import matmul
+from jaxgmm.numerics.linalg import gather, matmul
 from jaxgmm.shapes import Array, Float, Int, NDArray
 
 Rows = Float[Array, "E B"]
@@ -40,17 +40,12 @@ def triangle_positions(size: int) -> Int[NDArray, "size size"]:
 
 
 def from_triangle(features: Float[Array, "K F"]) -> Float[Array, "K E E"]:
-    return _gather(features, triangle_positions(int(np.sqrt(2 * features.shape[-1]))), 1)
+    return gather(features, triangle_positions(int(np.sqrt(2 * features.shape[-1]))), 1)
 
 
 def to_triangle(symmetric: Float[Array, "K E E"]) -> Float[Array, "K F"]:
     i, j = triangle_pairs(size := symmetric.shape[-1])
-    return _gather(symmetric.reshape(len(symmetric), -1), i * size + j, 1)
-
-
-def _gather(values: Array, index: NDArray, axis: int) -> Array:
-    where = (slice(None),) * axis + (index,)
-    return values.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return gather(symmetric.reshape(len(symmetric), -1), i * size + j, 1)
 
 
 def _through(features: Callable[[Rows], Float[Array, "F B"]]) -> Products:
@@ -66,7 +61,7 @@ def term_by_term(
     """For the products of these entries of `[1, x - origin]`. Unlike matrix products, they fuse
     with the steps around them, and an origin for each component costs them little."""
 
-    def entries(rows: Rows, origins: Array) -> list[Array]:
+    def entries(rows: Float[Array, "E ... B"], origins: Array) -> list[Array]:
         shifts = (
             own * lift(present[(1 + j) % len(present)], rows[0]) for j, own in enumerate(origins)
         )
@@ -103,7 +98,7 @@ def is_fused(structure: Structure, n_components: int, n_columns: int) -> bool:
 
 def _all_pairs(rows: Rows) -> Float[Array, "F B"]:
     i, j = triangle_pairs(len(rows))
-    return _gather(rows, i, 0) * _gather(rows, j, 0)
+    return gather(rows, i, 0) * gather(rows, j, 0)
 
 
 def _evaluate_forms(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:

@@ -34,6 +34,7 @@ def rounding_error(
         target.model.structure,
     )
     precision = structure.precision_diagonal(parameters.whitener)
+    errors = target.model.components.errors
     if statistics is None:
         weights = xp.exp(parameters.log_weights)[..., None]
         counts = xp.where(weights > 1e-12, weights * data.total_weight, 0)
@@ -44,7 +45,9 @@ def rounding_error(
         distance, spread = statistics.means**2 * precision, variance * precision
     # The factors are the largest measured on rounded and unrounded data, with a margin.
     of_scores = (3 + distance.shape[-1] ** 0.5) * distance + 8 * spread
-    if arithmetic.centred or is_fused(structure, *distance.shape[-2:]):
+    if errors is not None and errors.are_correlated:  # which can make their sum with V singular
+        spread += lift(errors.typical**2, precision) * precision
+    if arithmetic.centred or errors is not None or is_fused(structure, *distance.shape[-2:]):
         # Only the rounding of the rows themselves grows with distance.
         of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
         if statistics is not None and scored is not None and not arithmetic.centred:

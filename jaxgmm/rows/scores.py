@@ -17,6 +17,8 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
+from jaxgmm.numerics.linalg import gather
+from jaxgmm.rows import errors
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.contraction import evaluate
 from jaxgmm.rows.features import features_of
@@ -64,7 +66,11 @@ class Scorer(NamedTuple):
     rounded: Float[Array, "K F"]
     """The coefficients in the type of the pass."""
     peaks: Float[Array, " K"]
-    family: Family
+    parameters: Parameters
+
+    @property
+    def family(self) -> Family:
+        return self.parameters.family
 
 
 class Scored(NamedTuple):
@@ -80,9 +86,7 @@ class Scored(NamedTuple):
 
     def plain_log_joint(self, logs: Float[Array, "K B"]) -> Float[Array, "sources B"]:
         """With these in place of the Gaussians' logs, and with values taken as exact."""
-        return _log_joint(
-            self.scorer.family, self.gaussians._replace(logs=logs, widest=0.0), self.block
-        )
+        return _log_joint(self.scorer, self.gaussians._replace(logs=logs, widest=0.0), self.block)
 
 
 def make_scorer(
@@ -97,7 +101,7 @@ def make_scorer(
     is_constant = np.arange(coefficients.shape[1])[None] == 0
     coefficients += jnp.where(is_constant, (peaks - penalty)[:, None], 0)
     rounded = coefficients.astype(arithmetic.available_dtype)
-    return Scorer(coefficients, origin, rounded, peaks, parameters.family)
+    return Scorer(coefficients, origin, rounded, peaks, parameters)
 
 
 def score(
@@ -109,20 +113,29 @@ def score(
     widest: Array = 0.0,
 ) -> Scored:
     block = block._replace(rows=block.rows.astype(scorer.rounded.dtype))
-    peaks, missing = scorer.peaks[:, None], None
-    if block.pattern is None:
+    peaks = scorer.peaks[:, None]
+    missing: Conditional | None = None
+    if "errors" in block.extras:
+        linear, missing = errors.marginalise(structure, scorer.parameters, scorer.origin, block)
+    elif block.pattern is None:
         linear = evaluate(structure, scorer.origin, block, scorer.rounded)
     else:
         linear, missing = marginalise(structure, scorer.coefficients, scorer.origin, block)
         peaks += missing.log_volumes.astype(peaks.dtype)
     logs = linear if penalty is None else linear - penalty
     gaussians = Gaussians(logs, peaks, block.observed, widest)
-    scores = normalise(_log_joint(scorer.family, gaussians, block), odds_dtype)
+    scores = normalise(_log_joint(scorer, gaussians, block), odds_dtype)
     return Scored(block, scorer, gaussians, scores, missing, linear)
 
 
-def _log_joint(family: Family, gaussians: Gaussians, block: Block) -> Float[Array, "sources B"]:
-    log_joint = family.log_joint(gaussians)
+def _log_joint(scorer: Scorer, gaussians: Gaussians, block: Block) -> Float[Array, "sources B"]:
+    log_joint, groups = scorer.family.log_joint(gaussians), scorer.parameters.groups
+    if groups is not None and (numbers := block.extras.get("groups")) is not None:
+        ratios = jnp.where(
+            numbers[None] < 0, 0, gather(groups.log_ratios, jnp.maximum(numbers, 0), 1)
+        )
+        ratios = jnp.pad(ratios, ((0, len(log_joint) - len(ratios)), (0, 0)))
+        log_joint += jnp.repeat(ratios.astype(log_joint.dtype), block.run_length, 1)
     if block.labels is not None:
         labels, sources = block.labels[None], np.arange(len(log_joint), dtype=np.int32)[:, None]
         log_joint = jnp.where((labels < 0) | (labels == sources), log_joint, -jnp.inf)

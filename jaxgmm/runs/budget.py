@@ -49,7 +49,7 @@ class Costs(NamedTuple):
         rows = n_rows * (1.2 + n_features / 30) * model.components.family.row_cost
         algebra = 500 + n_features * (60 + 8 * structure.width(model.n_columns))
         return cls(
-            traits.row_cost * count * rows,
+            traits.row_cost * count * (rows + model.further_cost(run.n_rows)),
             8000 + traits.update_cost * count * algebra,
             count**2 * n_features / 2,
             size(model),

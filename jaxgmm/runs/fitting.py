@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgmm.kernels.em import EMState, Status
 from jaxgmm.kernels.variational import estimate
+from jaxgmm.model.groups import with_expected_weights
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.numerics import random
@@ -81,7 +82,7 @@ class Fitting:
             polished = yield from self._polish(run.stage(1, self._needs), own)
             if self._is_sound(polished)[0]:
                 return Fitted(self._listed(polished, [1], [0]))
-        model, searches = (run.model.structure, run.n_alive), self.searches
+        model, searches = (run.model.structure, run.n_alive, run.n_dead), self.searches
         if searches is None or start is not None:
             searches = {}
         search = Search(run, agreed(self.key, run.devices), self.plan)
@@ -153,7 +154,7 @@ class Fitting:
         scores = np.where(is_sound, ends.objective, -np.inf)
         votes = np.r_[votes, np.zeros(count, int)][:count]
         runs, votes = climbs.distinct(
-            ends.parameters, ends.counts, scores, votes, count, -np.arange(count)
+            ends.parameters, ends.counts, scores, votes, count, -np.arange(count, dtype=float)
         )
         return {
             index: total
@@ -175,13 +176,13 @@ class Fitting:
         if search.is_whole:
             model = self.run.model
             if rivals and self.tol > 0 and model.prior is None and model.components.ridge is None:
-                there = yield from search.climb_on(search.exact, take(ends, [0]), 1)
+                there = yield from self._bound_at(search, search.exact, take(ends, [0]), 1)
                 best = 0 if there.objective[0] > states.objective[0] - policy.SAME_BASIN else None
             return best, ranked.objective[0]
         if len(rivals) < (1 if self.needs_bound else 2):
             return best, np.nan
         # The ranking on all rows was cut short, so judge the runs again where they ended.
-        judged = yield from search.climb_on(search.whole, ends, 3)
+        judged = yield from self._bound_at(search, search.whole, ends, 3)
         highest = search.scores(judged).argmax()
         return rivals[highest], judged.objective[highest]
 
@@ -199,13 +200,23 @@ class Fitting:
             return sound[0] if sound else None
         first = take(ranked, np.zeros(len(ends.means), int))
         starts = Starts(ends._replace(family=first.parameters.family), first.hyper)
-        scores = search.scores((yield from search.climb_on(search.whole, starts, 3)))
+        scores = search.scores((yield from self._bound_at(search, search.whole, starts, 3)))
         # Any optimum near that basin climbs back into it, so a tie says nothing.
         scores[len(sound) :] += -policy.SAME_BASIN if 0 in sound else 1
         if self.hint is not None:
             holds_mass = scores[: len(sound)] >= scores.max() - policy.MARGIN
             scores = np.r_[np.where(holds_mass, polished.states.objective[sound], -np.inf), -1e300]
         return [*sound, None][scores.argmax()]
+
+    def _bound_at(self, search: Search, stage: Stage, ends: Starts, n_steps: int) -> Work[EMState]:
+        """Near these optima. Beside errors a sound one can be singular, where the bound is far
+        below its mass; so there the climb begins wider, and goes to the top."""
+        components = self.run.model.components
+        if components.errors is None:
+            return search.climb_on(stage, ends, n_steps)
+        whitener = components.widened(ends.parameters.whitener, components.errors.typical / 3)
+        wider = self.run.model.held_in_each(ends.parameters._replace(whitener=whitener))
+        return search.climb_on(stage, ends._replace(parameters=wider))
 
     def _regularised(
         self, search: Search, stage: Stage, start: Starts, votes: int
@@ -281,7 +292,7 @@ class Fitting:
         states = polished.states
         return [
             Optimum(
-                take(states.parameters, index),
+                with_expected_weights(*take((states.parameters, states.group_counts), index)),
                 is_empty(states)[index],
                 float(states.log_likelihood[index]),
                 polished.histories[index, : states.n_iter[index] + 1].copy(),

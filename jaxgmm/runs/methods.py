@@ -48,7 +48,7 @@ def create_run(
         raise ValueError(f'{next(iter(moves))} applies only to method="hmc".')
     else:
         run = Run.create(sweep_type(), options, table, dtype, devices)
-    if function is None and run.model.components.has_predictive:
+    if function is None and run.model.has_predictive:
         assert isinstance(run.algorithm, Sweep)
         return replace(run, algorithm=replace(run.algorithm, keeps_predictive=True))
     return run

@@ -101,6 +101,7 @@ class Sampling:
         agreement = modes = None
         if request.init is None:
             can_jump = run.algorithm.traits.can_jump and run.model.components.is_conjugate
+            can_jump &= not run.model.n_groups_of_rows  # whose common weights suit one mode only
             starts, agreement, modes = yield from start_chains(
                 Search(run, search_key, request.plan),
                 request.n_chains,

@@ -1,6 +1,8 @@
 """Runs that span several processes, each with rows of its own."""
 
+import io
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -8,6 +10,7 @@ from jax.experimental import multihost_utils
 
 from jaxgmm.data.columns import describe_columns
 from jaxgmm.data.coreset import draw_coreset
+from jaxgmm.data.groups import group_numbers
 from jaxgmm.data.table import NEUTRAL_EXTRAS, Table
 from jaxgmm.numerics.arrays import take
 from jaxgmm.runtime.programs import own_settings
@@ -33,20 +36,39 @@ def agreed(tree: PyTree, devices: Sequence[jax.Device] | None) -> PyTree:
     return take(gather_from_hosts(tree), 0) if spans_hosts(devices) else tree
 
 
+def with_all_hosts_groups(table: Table) -> Table:
+    """So that a group has the same number on every host, whether or not it has rows there."""
+    file = io.BytesIO()
+    np.save(file, np.empty(0) if table.groups is None else table.groups)
+    own = np.frombuffer(file.getvalue(), np.uint8)
+    room = gather_from_hosts(np.int64(len(own))).max()
+    each = [np.load(io.BytesIO(part)) for part in gather_from_hosts(np.resize(own, room))]
+    if not any(map(len, each)):
+        return table
+    if table.groups is None or not all(map(len, each)):
+        raise ValueError("Some hosts' rows have groups, and others' have none.")
+    labels = np.unique(np.concatenate(each))
+    # For every host's, so that all refuse a mix of types.
+    numbers = [group_numbers(part, labels) for part in each][jax.process_index()]
+    return replace(table.with_extras(groups=numbers[table.extras["groups"]]), groups=labels)
+
+
 def join_hosts(rows: Table, sample_size: int) -> tuple[Table, Table]:
     """Rows of one form on every host, and a sample from all of them."""
     count, n_columns = rows.values.shape
-    facts = [n_columns, rows.has_missing, *(name in rows.extras for name in NEUTRAL_EXTRAS)]
-    facts = gather_from_hosts(np.array(facts, int))
+    ranks = [np.ndim(rows.extras.get(name, 0)) for name in NEUTRAL_EXTRAS]
+    facts = gather_from_hosts(np.array([n_columns, rows.has_missing, *ranks], int))
     if np.ptp(facts[:, 0]):
         raise ValueError(f"The hosts' rows have different numbers of columns: {facts[:, 0]}.")
-    has_missing, *are_used = facts[:, 1:].any(0)
+    if ((facts > 0) & (facts < facts.max(0))).any():
+        raise ValueError("Some hosts' errors are standard errors, and others' are covariances.")
+    has_missing, *ranks = facts[:, 1:].max(0).tolist()
     neutral = {
-        name: np.full(count, value)
-        for (name, value), is_used in zip(NEUTRAL_EXTRAS.items(), are_used, strict=True)
-        if is_used
+        name: np.full((count, *[n_columns] * (rank - 1)), value)
+        for (name, value), rank in zip(NEUTRAL_EXTRAS.items(), ranks, strict=True)
+        if rank
     }
-    rows = Table(rows.values, rows.names, neutral | rows.extras, bool(has_missing))
+    rows = replace(rows, extras=neutral | rows.extras, missing_elsewhere=bool(has_missing))
     size, key = sample_size // len(facts) + 1, np.array([0, jax.process_index()], np.uint32)
     sample = draw_coreset(rows, size, describe_columns(rows, shared_scale=False).units, key)
     slots = np.arange(2 * size)

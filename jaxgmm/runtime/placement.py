@@ -174,7 +174,7 @@ def choose_placement(
     n_workers = min(cpu_count(), n_chains) if traits.can_share_cores else 1
     devices = devices or (choose_device(cost / n_workers, step_latency(traits, shape[0])),)
     count, kind = len(devices), hardware.of_device(next(filter(is_local, devices)))
-    sizes = kind, model.structure, model.n_components
+    sizes = kind.for_one_of(max(model.error_entries, 1)), model.structure, model.n_components
     tile, padded = partial(choose_tile, *sizes), (length_class(shape[0], n_chains), shape[1])
     if count == 1 and kind.is_accelerator:
         group = tile(padded, max(n_chains, most_chains))

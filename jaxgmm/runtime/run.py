@@ -22,7 +22,7 @@ from jaxgmm.model.prior import Prior
 from jaxgmm.model.redundancy import Redundant, find_redundant
 from jaxgmm.numerics.arrays import take
 from jaxgmm.rows.arithmetic import Needs
-from jaxgmm.runtime.hosts import gather_from_hosts, join_hosts, spans_hosts
+from jaxgmm.runtime.hosts import gather_from_hosts, join_hosts, spans_hosts, with_all_hosts_groups
 from jaxgmm.runtime.refinement import choose_arithmetics
 from jaxgmm.runtime.sizes import step_cost
 from jaxgmm.runtime.stages import Stage
@@ -63,7 +63,11 @@ class Run:
             options.structure,
             spans_hosts(devices),
         )
-        options, rows = options.for_columns(table.names), requirements.training_rows(method, table)
+        table = with_all_hosts_groups(table) if is_spread else table
+        options, rows = (
+            options.for_table(table.names, table.n_groups),
+            requirements.training_rows(method, table),
+        )
         requirements.require_options(method, options, rows.extras, rows.has_missing, is_spread)
         gather, n_columns = gather_from_hosts if is_spread else on_one_host, rows.values.shape[1]
         size = gather(np.array([len(rows.values), rows.total_weight])).sum(0)
@@ -74,6 +78,7 @@ class Run:
                 rows, coreset_size(options.n_components, structure.width(n_columns))
             )
         columns = describe_columns(rows, structure.shares_scale, overview, gather)
+        keeps_columns |= "errors" in rows.extras  # no relation holds among values with errors
         if not (keeps_columns or options.has_own_scale or "means" in options.fixed_parts):
             redundant = find_redundant(structure, columns, rows, overview, gather)
         if redundant is not None:
@@ -91,7 +96,7 @@ class Run:
 
     @contextmanager
     def borrowing_rows(self) -> Iterator[None]:
-        """Copy the caller's array on the way out, so that later changes to it reach no result.
+        """Copy the caller's arrays on the way out, so that later changes to them reach no result.
 
         By then the blocks are gone, so a large table is never held three times. A file that is
         mapped for reading stays on disk.
@@ -100,15 +105,9 @@ class Run:
             yield
         finally:
             gc.collect(0)  # JAX lets go of host arrays only at a collection
-            given = self.table.values
-            own = (
-                given
-                if isinstance(given.base, np.memmap) and not given.flags.writeable
-                else given.copy()
-            )
-            for table in (self.table, self.rows, self.overview):
-                if table.values is given:
-                    vars(table)["values"] = own
+            tables = self.table, self.rows, self.overview
+            _copy_shared("values", list(map(vars, tables)))
+            _copy_shared("errors", [table.extras for table in tables])
 
     @property
     def n_alive(self) -> int:
@@ -173,6 +172,15 @@ class Run:
         return Stage(
             self.algorithm, self.model, self.columns, self.rows, n_runs, arithmetics, self.devices
         )
+
+
+def _copy_shared(name: str, holders: list[dict[str, Any]]) -> None:
+    """The first holder's array, for all that hold it."""
+    given = holders[0].get(name)
+    if given is not None and (given.flags.writeable or not isinstance(given.base, np.memmap)):
+        own = given.copy()
+        for holder in holders:
+            holder[name] = own if holder[name] is given else holder[name]
 
 
 def too_little_weight(total_weight: float, purpose: str) -> str:

@@ -72,6 +72,7 @@ def step_cost(traits: Traits, model: Model, n_rows: int) -> float:
     n_features = model.structure.n_features(model.n_columns)
     update = 150 + n_features * (20 + model.structure.width(model.n_columns) / 4)
     rows = pass_cost(model.structure, model.n_components, model.n_columns, n_rows)
+    rows += model.n_components * model.further_cost(n_rows)
     return traits.row_cost * rows + traits.update_cost * model.n_components * update
 
 
@@ -88,4 +89,5 @@ def runs_briefly(traits: Traits, model: Model, n_rows: int, n_chains: int) -> bo
     """Whether a usual run of one group takes far less time than compiling it."""
     if traits.brief_rows is not None:
         return n_rows <= traits.brief_rows
-    return n_rows * n_chains * model.n_components * (model.n_columns + 1) < 2**16
+    each = max(model.n_columns + 1, model.error_entries)
+    return n_rows * n_chains * model.n_components * each < 2**16

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.kernels.em import EMState
-from jaxgmm.kernels.variational import mixture_weights
+from jaxgmm.kernels.variational import mixtures_of
 from jaxgmm.model.target import Modes
 from jaxgmm.numerics.arrays import take
 from jaxgmm.runtime.stages import Work
@@ -35,8 +35,7 @@ def start_chains(
     scores = search.scores(states)
     shares = np.exp((scores - scores[0]) / CHAIN_TEMPERATURE).cumsum()
     chosen = take(states, np.searchsorted(shares, np.arange(n_chains) / n_chains * shares[-1]))
-    parameters = chosen.parameters._replace(log_weights=mixture_weights(chosen))
-    starts = Starts(search.model.held_in_each(parameters), chosen.hyper)
+    starts = Starts(search.model.held_in_each(mixtures_of(chosen)), chosen.hyper)
     agreement = Agreement(
         len(found.shortfalls), int((found.shortfalls < MARGIN).sum()), np.arange(n_chains)
     )

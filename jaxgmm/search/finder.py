@@ -202,6 +202,7 @@ class Search:
                     count - 1, lineage.stride, self.is_sparse, may_rearrange
                 ):
                     # The optimum itself goes on too, or further steps alone would look like a gain.
+                    proposals = self.model.with_even_groups(proposals, state.parameters.groups)
                     parameters = concatenate([take(state.parameters, None), proposals])
                     parameters = self.model.held_in_each(parameters)
                     batches.append(Starts(parameters, self._varied(state.hyper, count)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgmm.kernels.em import EMState
 from jaxgmm.kernels.marginal.coordinates import Coordinates, is_free
-from jaxgmm.kernels.variational import mixture_weights
+from jaxgmm.kernels.variational import mixtures_of
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import NO_CONCENTRATION
@@ -29,7 +29,7 @@ _LEAST_CURVATURE = 1e-4
 def approximate(stage: Stage, arithmetic: Arithmetic, optima: EMState) -> Work[Laplace]:
     """One for each optimum, with like components in like places, and any spare ones last."""
     model, found = stage.model, []
-    mixtures = model.held_in_each(optima.parameters._replace(log_weights=mixture_weights(optima)))
+    mixtures = model.held_in_each(mixtures_of(optima))
     runs = optima.parameters, mixtures
     statistics, peaks = yield Batch(stage, _map, runs, (_clusters, arithmetic))
     is_cluster = (statistics.counts > 0.5) | (not model.learns_count)
@@ -46,7 +46,7 @@ def approximate(stage: Stage, arithmetic: Arithmetic, optima: EMState) -> Work[L
                 own.counts > 0, model.first_hyper.concentration, NO_CONCENTRATION
             )
             hyper = hyper._replace(concentration=concentration)
-        mode = own, hyper, mixture.of_components(order).family
+        mode = own, hyper, mixture.of_components(order)
         gaussian = yield from _fit_gaussian(stage, arithmetic, mode)
         found.append(Laplace(own, hyper, peaks[index, order], *gaussian))
     return stack(found)
@@ -98,6 +98,6 @@ def _clusters(
 
 
 def _gradient(arithmetic: Arithmetic, run: tuple, target: Target) -> Float[Array, " P"]:
-    position, (statistics, hyper, family) = run
-    coordinates = Coordinates.of(target.model, hyper, statistics)
-    return coordinates.evaluate(target, arithmetic, position, family).gradient
+    position, (statistics, hyper, like) = run
+    coordinates = Coordinates.of(target.model, hyper, statistics, like.groups)
+    return coordinates.evaluate(target, arithmetic, position, like).gradient

@@ -143,4 +143,5 @@ class Policy:
 def _affordable(model: Model, n_rows: int) -> float:
     n_features = model.structure.n_features(model.n_columns)
     algebra = n_features * (400 + 5 * model.structure.width(model.n_columns))
-    return _WORK / (model.n_components * (n_rows * (40 + n_features) + algebra))
+    rows = n_rows * (40 + n_features) + 20 * model.further_cost(n_rows)
+    return _WORK / (model.n_components * (rows + algebra))

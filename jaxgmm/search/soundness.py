@@ -21,7 +21,8 @@ def is_regular(model: Model, run: Polished, regularised: NDArray | None, hyper: 
     the prior. A ridge is the user's own remedy, so only a collapse counts against it.
     """
     structure, (states, _, first) = model.structure, run
-    parameters, n_columns = states.parameters, states.parameters.means.shape[1]
+    as_measured, n_columns = model.components.as_measured, model.n_columns
+    parameters = states.parameters._replace(whitener=as_measured(states.parameters.whitener))
     is_plain, is_free = model.components.ridge is None, model.components.fixed.whitener is None
     # EM stalls between two equal components.
     if (
@@ -38,12 +39,12 @@ def is_regular(model: Model, run: Polished, regularised: NDArray | None, hyper: 
         return False
     if regularised is None:
         sizes = structure.pool_counts(states.counts, n_columns)
-        scatters = structure.expand(sizes) * structure.covariance(parameters.whitener)
+        scatters = structure.expand(sizes) * structure.covariance(states.parameters.whitener)
         regularised = structure.whitener(
             (hyper.scale + scatters) / structure.expand(hyper.dof + sizes)
         )
-    is_kept = structure.least_ratio(parameters.whitener, regularised) > _OF_REGULARISED
-    is_kept |= structure.least_ratio(parameters.whitener, first.whitener) > _OF_FIRST
+    is_kept = structure.least_ratio(parameters.whitener, as_measured(regularised)) > _OF_REGULARISED
+    is_kept |= structure.least_ratio(parameters.whitener, as_measured(first.whitener)) > _OF_FIRST
     return bool(is_kept.all())
 
 

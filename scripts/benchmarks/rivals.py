@@ -104,7 +104,7 @@ def _sweeps(kernel: gm.BlockedGibbs, keys: Any, states: Any, powers: Any, data: 
         scaled = Statistics(
             power * drawn.counts, power * drawn.masses, drawn.means, power * drawn.scatter
         )
-        variates = gibbs.draw_variates(key, model, state.hyper, old, scaled.counts)
+        variates = gibbs.draw_variates(key, model, state.hyper, old, scaled)
         hyper = gibbs.draw_hyper(variates, model, state.hyper, old, scaled.counts)
         new = gibbs.draw_parameters(variates, model, hyper, scaled, old)
         energy = complete_log_likelihood(structure, new, drawn)

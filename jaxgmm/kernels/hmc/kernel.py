@@ -103,9 +103,8 @@ class HMCSweep(Sweep):
         if self.function is None:
             every = jnp.ones_like(counts)  # HMC does not redraw empty components from the prior
             hyper = self.draw_dof(key, model, hyper, old, every)
-            hyper = self.draw_hyper(
-                self.draw_variates(key, model, hyper, old, every), model, hyper, old, every
-            )
+            variates = self.draw_variates(key, model, hyper, old, statistics._replace(counts=every))
+            hyper = self.draw_hyper(variates, model, hyper, old, every)
         frame = Frame(state.anchor, state.order, hyper)
         if target.model.exchangeable is not None and (
             self.function is None or self.function.per_component

@@ -14,12 +14,12 @@ from jax import lax
 
 from jaxgmm.model import conjugate, hyper, independent
 from jaxgmm.model.conjugate import Conditional
-from jaxgmm.model.family import Family
 from jaxgmm.model.model import Model
-from jaxgmm.model.parameters import DEAD, Parameters
+from jaxgmm.model.parameters import DEAD, Groups, Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.statistics import Statistics, complete_log_likelihood
 from jaxgmm.model.target import Target
+from jaxgmm.numerics.arrays import lift
 from jaxgmm.numerics.special import log, log_gamma
 from jaxgmm.rows.allocation import Expected
 from jaxgmm.rows.arithmetic import TOLERANCE, Arithmetic
@@ -49,7 +49,9 @@ class Coordinates(NamedTuple):
     log_constant: Float[Array, ""]
 
     @classmethod
-    def of(cls, model: Model, learned: Hyper, statistics: Statistics) -> "Coordinates":
+    def of(
+        cls, model: Model, learned: Hyper, statistics: Statistics, groups: Groups | None = None
+    ) -> "Coordinates":
         structure, components, counts = model.structure, model.components, statistics.counts
         conditional, prior = (
             conjugate.update(components, learned, statistics),
@@ -58,10 +60,11 @@ class Coordinates(NamedTuple):
         of_scales = conjugate.gamma_shapes(components, learned, counts)
         # A component that is switched off has a gamma variable too, which does nothing.
         concentration = jnp.where(learned.alive, learned.concentration, learned.concentration.max())
-        shapes = jnp.append(model.weights.gamma_shapes(concentration, counts), of_scales)
-        constant = model.weights.log_joint(learned, counts) + hyper.log_joint(
-            structure, prior, learned
+        shapes = jnp.append(
+            model.weights.gamma_shapes(concentration, statistics, groups), of_scales
         )
+        constant = model.weights.log_joint(learned, statistics, groups)
+        constant += hyper.log_joint(structure, prior, learned)
         constant += conjugate.log_marginal(components, learned, statistics)
         normalisers = (shapes - 0.5) * log(shapes) - shapes - log_gamma(shapes)
         constant += jnp.where(is_free(model)[: len(shapes)], normalisers, 0).sum()
@@ -79,14 +82,14 @@ class Coordinates(NamedTuple):
         return jnp.pad(self.shapes >= 1, (0, size(model) - len(self.shapes)), constant_values=True)
 
     def position(
-        self, model: Model, parameters: Parameters, log_gammas: Float[Array, " K"]
+        self, model: Model, parameters: Parameters, log_gammas: Float[Array, "K ..."]
     ) -> Float[Array, " P"]:
         """Fresh draws of the weights' gamma variables supply what the weights do not show."""
         structure, fixed = model.structure, model.components.fixed
         triangle = structure.triangle(self.unit, parameters.whitener)
-        alive = self.learned.alive
-        log_total = jax.nn.logsumexp(log_gammas, where=alive)
-        log_gammas = jnp.where(alive, parameters.log_weights + log_total, log_gammas)
+        alive = lift(self.learned.alive, log_gammas).T
+        log_total = jax.nn.logsumexp(log_gammas, 0, keepdims=True, where=alive)
+        log_gammas = jnp.where(alive, parameters.own_log_weights + log_total, log_gammas)
         logs = jnp.append(log_gammas, log(structure.diagonal(triangle) ** 2 / 2))
         offsets = structure.whiten(parameters.whitener, parameters.means - self.conditional.mean)
         if fixed.means is None:
@@ -97,8 +100,11 @@ class Coordinates(NamedTuple):
             is_free(model), jnp.concatenate([gammas, offsets.ravel(), below.ravel()]), 0
         )
 
-    def parameters(self, model: Model, position: Float[Array, " P"], family: Family) -> Parameters:
-        count, unit, means = model.n_components, self.unit, self.conditional.mean
+    def parameters(
+        self, model: Model, position: Float[Array, " P"], like: Parameters
+    ) -> Parameters:
+        """`like` gives the family, and what groups share."""
+        count, unit, means = _n_weights(model), self.unit, self.conditional.mean
         gammas, offsets, below = jnp.split(position, np.cumsum([len(self.shapes), means.size]))
         logs = log(self.shapes) + gammas * lax.rsqrt(self.shapes)
         places = np.zeros(unit[0].size, np.int32)
@@ -108,15 +114,17 @@ class Coordinates(NamedTuple):
         means, whitener = conjugate.draw(
             model.components, self.conditional, unit, logs[count:].reshape(len(unit), -1), normals
         )
-        log_weights = model.weights.draw(jnp.where(self.learned.alive, logs[:count], 2 * DEAD))
-        return model.components.held(Parameters(log_weights, means, whitener, family))
+        own = logs[:count].reshape(like.own_log_weights.shape)
+        own = jnp.where(lift(self.learned.alive, own).T, own, 2 * DEAD)
+        new = model.weights.draw(own, like._replace(means=means, whitener=whitener))
+        return model.components.held(new)
 
     def evaluate(
-        self, target: Target, arithmetic: Arithmetic, position: Float[Array, " P"], family: Family
+        self, target: Target, arithmetic: Arithmetic, position: Float[Array, " P"], like: Parameters
     ) -> Point:
         """By one EM pass: the expected statistics give the gradient too (Fisher's identity)."""
         model, structure = target.model, target.model.structure
-        parameters, pull_back = jax.vjp(lambda p: self.parameters(model, p, family), position)
+        parameters, pull_back = jax.vjp(lambda p: self.parameters(model, p, like), position)
         totals = pass_over_rows(target, arithmetic, parameters, Expected())
 
         def scores(parameters: Parameters) -> tuple[Array, Array]:
@@ -147,7 +155,7 @@ def is_free(model: Model) -> Bool[NDArray, " P"]:
     structure, fixed, count = model.structure, model.components.fixed, model.n_components
     n_groups = structure.n_groups(count)
     parts = [
-        (model.weights.fixed, count),
+        (model.weights.fixed, _n_weights(model)),
         (fixed.whitener, n_groups * structure.n_variances(model.n_columns)),
         (fixed.means, count * model.n_columns),
         (fixed.whitener, n_groups * len(_below(model))),
@@ -157,6 +165,10 @@ def is_free(model: Model) -> Bool[NDArray, " P"]:
 
 def size(model: Model) -> int:
     return len(is_free(model))
+
+
+def _n_weights(model: Model) -> int:
+    return model.n_components * max(model.n_groups_of_rows, 1)
 
 
 def _below(model: Model) -> NDArray:

@@ -19,7 +19,7 @@ from jaxgmm.kernels.marginal.coordinates import Coordinates, Point, is_free
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
-from jaxgmm.model.statistics import cross_log_likelihoods
+from jaxgmm.model.statistics import cross_log_likelihoods, pooled
 from jaxgmm.model.target import Laplace, Target
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import select, stack, take
@@ -60,23 +60,25 @@ def move(
     here, order = locate(parameters)
     ordered, own, free = parameters.of_components(order), _in_order(hyper, order), is_free(model)
     shapes = jnp.where(own.alive, own.concentration, own.concentration.max())
-    shapes += tuned.approximations.statistics.counts[here]
-    log_gammas, normals, uniforms = random.variates(key, shapes, max(len(free), 3))
+    nearest = take(tuned.approximations.statistics, here)
+    shapes = model.weights.gamma_shapes(shapes, nearest, ordered.groups)
+    log_gammas, normals, uniforms = random.variates(key, shapes.ravel(), max(len(free), 3))
     choice, jitter, threshold = uniforms[:3].astype(dtype)
     other, log_odds = another_mode(tuned.shares, here, choice)
     there = jnp.where(is_jump, other, here)
     ends = take(tuned.approximations, jnp.stack([here, there]))
     hypers = stack([own, carried(model, own, take(ends, 0), take(ends, 1))])
-    frames = jax.vmap(Coordinates.of, (None, 0, 0))(model, hypers, ends.statistics)
+    frame_of = partial(Coordinates.of, model, groups=ordered.groups)
+    frames = jax.vmap(frame_of)(hypers, ends.statistics)
     first, last = take(frames, 0), take(frames, 1)
     origin, goal = take(ends, 0), take(ends, 1)
-    start = first.position(model, ordered, log_gammas)
+    start = first.position(model, ordered, log_gammas.reshape(shapes.shape))
     standard = stretched(origin, start - origin.centre, -1)
 
     def evaluate(is_start: Array, standard: Array) -> Point:
         position = jnp.where(is_start, start, goal.centre + stretched(goal, standard))
         point = select(is_start, first, last).evaluate(
-            target, arithmetic, jnp.where(free, position, 0), ordered.family
+            target, arithmetic, jnp.where(free, position, 0), ordered
         )
         return point._replace(gradient=stretched(goal, point.gradient))
 
@@ -181,7 +183,7 @@ def mismatches(model: Model, laplace: Laplace, parameters: Parameters) -> Float[
 
     Components that are switched off take the last places.
     """
-    counts = laplace.statistics.counts
+    counts, parameters = laplace.statistics.counts, pooled(parameters, laplace.statistics)
     losses = laplace.peaks[:, None] - cross_log_likelihoods(
         model.structure, parameters, laplace.statistics
     )

@@ -18,12 +18,12 @@ from jaxgmm.data.patterns import Pattern
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import stored
-from jaxgmm.numerics.linalg import entry, matmul, small_sum, with_entry
+from jaxgmm.numerics.linalg import IN_BOUNDS, entry, gather, matmul, small_sum, with_entry
 from jaxgmm.numerics.special import plain_log
 from jaxgmm.rows.contraction import Origin, offsets
 from jaxgmm.rows.missing.conditional import Noise, Sums, for_each_missing
 from jaxgmm.rows.products import from_triangle, to_triangle
-from jaxgmm.shapes import Array, Float, Int, PyTree
+from jaxgmm.shapes import Array, Float, Int
 
 
 def marginalise(
@@ -40,7 +40,7 @@ def marginalise(
 
     def eliminate(t: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         upper, sds, pulls, volumes = carry
-        row = _at(precisions, size * columns[t][None] + columns)
+        row = gather(precisions, size * columns[t][None] + columns, 1)
         row -= _combined(entry(upper, t, -2), upper, 0, t)
         pivot, is_used = entry(row, t, -2), columns[t][None] > 0
         sd = jnp.where(is_used, lax.rsqrt(pivot), 0)
@@ -54,9 +54,10 @@ def marginalise(
 
     sds = jnp.zeros((len(precisions), *columns.shape), dtype)
     upper = jnp.zeros((len(sds), len(columns), *columns.shape), dtype)
-    pulls = _at(
+    pulls = gather(
         gradients.reshape(len(forms), -1),
         length * columns + np.arange(length, dtype=np.int32)[None],
+        1,
     )
     upper, sds, pulls, volumes = for_each_missing(
         pattern, eliminate, (upper, sds, pulls, sds[:, 0])
@@ -131,18 +132,11 @@ class Factors(NamedTuple):
             row = jnp.where(slots == t, variance, row)
             return (
                 with_entry(with_entry(covariances, t, -3, row), t, -2, row),
-                sums.at[:, size * columns[t][None] + columns].add(half, **_IN_BOUNDS),
+                sums.at[:, size * columns[t][None] + columns].add(half, **IN_BOUNDS),
             )
 
         start = jnp.zeros_like(self.upper), jnp.zeros((len(shares), size * size), shares.dtype)
         return for_each_missing(pattern, add_cell, start, reverse=True)[1].reshape(-1, size, size)
-
-
-_IN_BOUNDS: PyTree = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-def _at(tables: Float[Array, "K _"], index: Int[Array, "M B"]) -> Float[Array, "K M B"]:
-    return tables.at[:, index].get(**_IN_BOUNDS)
 
 
 def _products(z: Float[Array, "#K E B"], masses: Float[Array, "K B"]) -> Float[Array, "K E E"]:
