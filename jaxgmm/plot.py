@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxgmm.data.validation import as_number
 from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.mixtures import Mixtures
 from jaxgmm.results.posterior import Posterior
@@ -16,6 +17,7 @@ from jaxgmm.results.selection import CRITERIA, Selection
 from jaxgmm.shapes import Float, NDArray
 
 _MOST_POINTS, _MOST_DRAWS, _MOST_CHAINS, _MOST_PAIRS = 5000, 1000, 16, 10
+_MOST_NAMED_GROUPS = 10
 _MASSES = (0.99, 0.9, 0.7, 0.4)
 _INK = "0.15"
 _NOISE_COLOUR = (0.8, 0.8, 0.8)
@@ -269,8 +271,58 @@ def n_components(post: Posterior, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def group_weights(
+    model: Distribution, groups: Any = None, *, ax: Axes | None = None, level: float = 0.95
+) -> Axes:
+    """Each group's weight for each component, beside the common one.
+
+    For a posterior, bars give intervals. More than ten groups are drawn as unnamed dots.
+
+    Parameters
+    ----------
+    model : Fit or Posterior
+    groups : sequence of labels, optional
+        By default, all.
+    ax : Axes, optional
+    level : float
+
+    Returns
+    -------
+    Axes
+    """
+    numbers, model = model.group_numbers(groups), _lighter(model)
+    level, ax = as_number(level, "level", 0, 1), ax or _new_axes()
+    assert model.groups is not None and model.group_weights is not None
+    draws = model.group_weights[..., numbers, :].reshape(-1, len(numbers), model.n_components)
+    low, middle, high = np.quantile(draws, [(1 - level) / 2, 0.5, (1 + level) / 2], 0)
+    components = np.arange(model.n_components)
+    places = components + np.linspace(-0.4, 0.4, len(numbers) + 2)[1:-1, None]
+    common = model.weights.reshape(-1, len(components)).mean(0)
+    marks: list = [ax.hlines(common, components - 0.42, components + 0.42, _INK, lw=1, zorder=3)]
+    if len(numbers) > _MOST_NAMED_GROUPS:
+        marks += ax.plot(places.ravel(), middle.ravel(), ".", ms=3, alpha=0.4)
+        names = [f"{len(numbers):,} groups"]
+    else:
+        ends = np.stack([middle - low, high - middle], 1)
+        marks += [
+            ax.errorbar(*each, fmt="o", ms=4) for each in zip(places, middle, ends, strict=True)
+        ]
+        names = list(map(str, model.groups[numbers]))
+    legend = ax.legend(
+        marks, ["common", *names], frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
+    )
+    for entry in legend.get_texts():
+        entry.set_parse_math(False)
+    ax.xaxis.set_major_locator(MaxNLocator(20, integer=True, min_n_ticks=1))
+    ax.set_ylim(0, None)
+    _name_axes(ax, "component", "weight")
+    return ax
+
+
 def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
     """A line of scores against K for each covariance type, with bars of two errors.
+
+    Types that lie far behind all others, as spherical ones can, are left off the scale.
 
     Parameters
     ----------
@@ -283,13 +335,22 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
     """
     ax = ax or _new_axes()
     names = list(dict.fromkeys(c.covariance_type for c in result.candidates))
+    sign = CRITERIA[result.criterion].sign
+    lags = np.array([sign * (result.choice.score - c.score) for c in result.candidates])
+    least, usual, most = np.nanquantile(lags, [0, 0.75, 1])
+    reach = 1.5 * usual if len(names) > 4 and 0 < 3 * usual < most else np.inf
     for place, name in enumerate(names):
         own = [c[1:4] for c in result.candidates if c.covariance_type == name]
         counts, scores, errors = np.transpose(own)
         # There are ten colours, so many types take them in pairs.
         colour, turn = divmod(place, 1 + (len(names) > 10))
         style = f"C{colour}{('o-', 's--')[turn]}"
-        ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), fmt=style, ms=4, label=name)
+        label = name + " (off the scale)" * bool(
+            (sign * (result.choice.score - scores) > reach).all()
+        )
+        ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), fmt=style, ms=4, label=label)
+    if reach < np.inf:
+        ax.set_ylim(np.sort(result.choice.score - sign * np.array([least - reach / 20, reach])))
     ax.plot(
         result.n_components, result.choice.score, "o", ms=12, mfc="none", color=_INK, label="best"
     )

@@ -8,7 +8,7 @@ from scipy import special, stats
 from jaxgmm.kernels.marginal import coordinates
 from jaxgmm.kernels.marginal.move import Tally
 from jaxgmm.model import conjugate, student_t
-from jaxgmm.model.parameters import DEAD, Parameters
+from jaxgmm.model.parameters import DEAD, Groups, Parameters
 from jaxgmm.model.standard_prior import NO_CONCENTRATION, Hyper, Rounding
 from jaxgmm.model.statistics import cross_log_likelihoods
 from jaxgmm.model.target import Laplace, Marginal, Modes, Moves, Target
@@ -19,6 +19,7 @@ from jaxgmm.rows.passes import pass_over_rows
 
 N_ROWS, N_COLUMNS, N_COMPONENTS, N_COPIES = 5, 2, 3, 6000
 BOX = 6.0
+GROUPS = np.array([0, 0, 1, 1, 0])
 
 
 def _draw_prior(rng, model):
@@ -63,7 +64,15 @@ def _draw_prior(rng, model):
         log_weights = special.log_softmax(np.where(is_alive, log_weights, DEAD), axis=1)
         concentration = np.where(is_alive, concentration, NO_CONCENTRATION)
     hyper = Hyper(concentration, mean_precision, scale, dof, factors)
-    return Parameters(log_weights, means, whitener, _draw_family(rng, model)), hyper
+    family = _draw_family(rng, model)
+    groups = _draw_groups(rng, log_weights) if model.n_groups_of_rows else None
+    return Parameters(log_weights, means, whitener, family, groups), hyper
+
+
+def _draw_groups(rng, log_weights):
+    log_masses = log_weights + np.log(rng.random((N_COPIES, 1)) ** -2 - 1)
+    gammas = stats.loggamma(np.exp(log_masses)[..., None]).rvs((*log_weights.shape, 2), rng)
+    return Groups(special.log_softmax(gammas, 1) - log_weights[..., None], log_masses)
 
 
 def _draw_family(rng, model):
@@ -84,7 +93,8 @@ def _dense(whitener):
 
 def _draw_rows(rng, parameters):
     gumbels = rng.gumbel(size=(N_COPIES, N_ROWS, N_COMPONENTS))
-    labels = (parameters.log_weights[:, None] + gumbels).argmax(-1)
+    logs = parameters.own_log_weights
+    labels = ((logs[:, None] if logs.ndim == 2 else logs.mT[:, GROUPS]) + gumbels).argmax(-1)
     chosen = np.arange(N_COPIES)[:, None], labels
     noise = rng.normal(size=(N_COPIES, N_ROWS, N_COLUMNS, 1))
     offsets = np.linalg.solve(_dense(parameters.whitener)[chosen], noise)[..., 0]
@@ -132,7 +142,11 @@ def _summaries(prior, parameters, hyper, x):
     scale = hyper.scale.reshape(N_COPIES, -1)
     mean_precision = hyper.mean_precision.reshape(N_COPIES, -1)[:, 0]
     factor = np.ones(N_COPIES) if hyper.factors is None else hyper.factors[:, 0]
+    of_groups = []
+    if (groups := parameters.groups) is not None:
+        of_groups = [groups.masses.sum(1), *np.exp(parameters.own_log_weights[:, 0].T).round(9)]
     return [
+        *of_groups,
         np.round(np.maximum(parameters.log_weights[:, 0], -1e20), 10),
         hyper.concentration[:, 0],
         mean_precision,
@@ -195,11 +209,12 @@ def any_marginal(target, kinds):
 
 
 def smallest_p_value(
-    kernel, missing=None, jumps=False, n_rounds=15, floor=False, sweep=None, kinds=None
+    kernel, missing=None, jumps=False, n_rounds=15, floor=False, sweep=None, kinds=None, **extras
 ):
     """Run many copies from exact prior draws, then compare them with fresh prior draws.
 
-    `kinds` switches on the moves that sum the labels out; see `Marginal.n_kinds`.
+    `kinds` switches on the moves that sum the labels out; see `Marginal.n_kinds`. `extras` are
+    the rows' `errors`, or `GROUPS` as their `groups`.
     """
     rng = np.random.default_rng(0)
     template = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [5, 6]], float)
@@ -207,7 +222,16 @@ def smallest_p_value(
         np.zeros(template.shape, bool) if missing is None else missing,
         sweep or kernel.algorithm,
     )
-    model, data, _ = kernel.prepare(np.where(missing, np.nan, template)).target
+    model, data, _ = kernel.prepare(np.where(missing, np.nan, template), **extras).target
+    errors = np.asarray(extras.get("errors", 0 * template), float)
+    errors = errors if errors.ndim == 3 else errors[..., None] ** 2 * np.eye(N_COLUMNS)
+    sizes, axes = np.linalg.eigh(errors)
+    roots = axes * np.sqrt(abs(sizes))[:, None] / data.columns.units.scale[:, None]
+
+    def measured(parameters):
+        x = _draw_rows_inside(rng, parameters, missing)
+        return x + (roots @ rng.normal(size=(*x.shape, 1)))[..., 0] if errors.any() else x
+
     # Intervals are no generative model; enumeration tests them.
     model = model.with_prior(rounding=Rounding(np.zeros(N_COLUMNS)))
     if floor:  # as in files of format 1
@@ -239,7 +263,7 @@ def smallest_p_value(
         return sweep.step(~key, state, own, DOUBLE)[0].parameters, state.hyper
 
     for turn in range(n_rounds):
-        x = _draw_rows_inside(rng, parameters, missing)
+        x = measured(parameters)
         rows = np.repeat(data.blocks.rows[None], N_COPIES, axis=0)
         for j, (block, position, row) in enumerate(places):
             observed = data.blocks.rows[block, 0, position] > 0
@@ -260,6 +284,6 @@ def smallest_p_value(
     complete = ~missing.any(1)
     reached = _summaries(model.prior, parameters, hyper, x[:, complete])
     parameters, hyper = _draw_prior_inside(rng, model, missing)
-    x = _draw_rows_inside(rng, parameters, missing)
+    x = measured(parameters)
     fresh = _summaries(model.prior, parameters, hyper, x[:, complete])
     return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))

@@ -14,12 +14,17 @@ COVARIANCE_TYPES = ["full", "tied", "diag", "spherical"]
 CONJUGATE_TYPES = [*COVARIANCE_TYPES, "EEI", "EII"]
 
 
-def load(file, columns=None):
+def path_of(file):
     path = DATA / file
     if not path.exists():
         path = Path(os.environ.get("JAXGMM_DATA", DATA)) / file
     if not path.exists():
         pytest.skip(f"{file} is not distributed; see tests/data/README.md")
+    return path
+
+
+def load(file, columns=None):
+    path = path_of(file)
     header = path.read_text().splitlines()[0].replace('"', "").split(",")
     indices = columns and [header.index(column) for column in columns]
     return np.genfromtxt(path, delimiter=",", skip_header=1, usecols=indices, ndmin=2)

@@ -11,6 +11,7 @@ from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import evaluate
 from jaxgmm.data.table import Table
 from jaxgmm.model.parameters import Parameters
+from jaxgmm.runtime.hosts import gather_from_hosts, spans_hosts
 from jaxgmm.runtime.run import Run
 from jaxgmm.shapes import Float, NDArray
 
@@ -138,4 +139,5 @@ def whole_log_likelihood(run: Run, parameters: Parameters) -> float:
         run.table.informative(),
     )
     logs = pointwise_log_likelihood(ensemble, table)[0]
-    return float(np.average(logs, weights=table.weights) * table.total_weight)
+    own = np.average(logs, weights=table.weights) * table.total_weight
+    return float(gather_from_hosts(own).sum() if spans_hosts(run.devices) else own)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgmm.data.units import Units
 from jaxgmm.model.families import type_with_fields
+from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters, standard_parameters, user_scales
 from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.structures import Diagonal, Full, Structure
@@ -125,6 +126,11 @@ class Ensemble:
     def without_backgrounds(self) -> "Ensemble":
         family = self.parameters.family.without_backgrounds()
         return replace(self, parameters=self.parameters._replace(family=family))
+
+    def as_measured(self, model: Model) -> "Ensemble":
+        """With typical errors added, if the model has any: what the rows can tell of it."""
+        whitener = model.components.as_measured(self.parameters.whitener)
+        return replace(self, parameters=self.parameters._replace(whitener=whitener))
 
     def without_groups(self) -> "Ensemble":
         return replace(self, parameters=self.parameters._replace(groups=None), groups=None)

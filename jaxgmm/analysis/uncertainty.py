@@ -34,7 +34,9 @@ class Uncertainty(NamedTuple):
         members = Ensemble.of_run(run, take(refit_resamples(fitting, optimum, count, key), None))
         alike = np.zeros(members.n_components, int) if alike is None else alike
         occupied, heights = members.parameters.alive, np.zeros(members.shape)
-        orders = find_orders(members, occupied, heights, alike, optimum.parameters)
+        orders = find_orders(
+            members.as_measured(run.model), occupied, heights, alike, optimum.parameters
+        )
         return cls(members.of_components(orders).widened(run.redundant))
 
     @property

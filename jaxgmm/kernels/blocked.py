@@ -12,6 +12,7 @@ from jaxgmm.kernels.algorithm import Info, Traits
 from jaxgmm.kernels.gibbs import Sweep
 from jaxgmm.kernels.jumps import Labelling, jump_is_due, maybe_jump
 from jaxgmm.kernels.marginal.move import Tally, move
+from jaxgmm.kernels.rescaling import maybe_rescale
 from jaxgmm.kernels.swaps import choose_swap
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
@@ -52,6 +53,10 @@ class BlockedSweep(Sweep):
         self, key: random.Key, state: GibbsState, target: Target, arithmetic: Arithmetic
     ) -> tuple[GibbsState, Info]:
         state, move_error = self.move_marginally(key, state, target, arithmetic)
+        now = maybe_rescale(
+            key, (state.parameters, state.hyper), state.n_sweeps, target, arithmetic
+        )
+        state = state._replace(parameters=now[0], hyper=now[1])
         model, old = target.model, self.move_family(key, state, target, arithmetic)
         totals = pass_over_rows(target, arithmetic, old, Drawn(key))
         counts = totals.statistics.counts

@@ -76,10 +76,12 @@ class Components(NamedTuple):
         return parameters.family.maximise(sums, counts, self.prior is not None, self.fixed.family)
 
     def widened(self, whitener: Array, sds: Float[Array, " D"]) -> Array:
-        """With the squares of these added to the variances."""
-        structure = self.structure
-        added = structure.from_diagonal(structure.average_columns(sds**2))
-        return structure.whitener(structure.covariance(whitener) + lift(added, whitener))
+        """With the squares of these added to the variances, and a hair that keeps a vast, thin
+        covariance from rounding to a singular one."""
+        structure, covariances = self.structure, self.structure.covariance(whitener)
+        hair = 1e-13 * structure.diagonal(covariances)
+        added = hair + lift(structure.average_columns(sds**2), hair)
+        return structure.whitener(covariances + structure.from_diagonal(added))
 
     def as_measured(self, whitener: Array) -> Array:
         """Of a typical row, with its errors. Beside them, a singular covariance can be sound."""

@@ -107,6 +107,9 @@ def complete_prior(
     else:
         standard = _conjugate(prior, structure, n_components, n_expected, columns, fixed)
         spread = prior.mean_covariance if prior.has_independent_means else None
+        # Beside large errors, a conjugate prior would shrink a variance wherever the means agree.
+        if columns.errors is not None and spread is None and prior.mean_precision is None:
+            spread = (_ranges(columns) ** 2 + columns.errors.typical**2) * units.scale**2
     if spread is None or "means" in fixed:
         return standard
     form, initial = structure.of_columns(), standard.initial

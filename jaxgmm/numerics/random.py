@@ -60,6 +60,7 @@ class Sibling(enum.IntEnum):
     TRIAL = 6
     CELLS = 7
     GROUPS = 8
+    RESCALING = 9
 
 
 def threefry(key: Sequence[Array] | Array, left: Array, right: Array) -> tuple[Array, Array]:

@@ -320,7 +320,7 @@ class Distribution:
         -------
         Mixture, or for a posterior Mixtures
         """
-        (number,) = self._group_numbers([label])
+        (number,) = self.group_numbers([label])
         return self._derived(self._aligned.of_group(number), self.column_labels)
 
     def marginal(self, columns: int | str | Sequence[int | str]) -> Any:
@@ -382,8 +382,8 @@ class Distribution:
     def _read_table(self, x: Any, errors: Any, groups: Any) -> Table:
         return read_new_table(x, self.n_features, self.columns, self.groups, errors, groups)
 
-    def _group_numbers(self, labels: Any) -> list[int]:
-        """None asks for all."""
+    def group_numbers(self, labels: Any) -> list[int]:
+        """The positions of these labels in `groups`. None asks for all."""
         if (known := self.groups) is None:
             raise ValueError("This model has no weights by group; fit or sample it with groups=.")
         wanted = known if labels is None else read_labels(labels, np.size(labels))

@@ -220,7 +220,7 @@ class Fit(Mixture):
         -------
         FitSummary
         """
-        numbers, every = self._group_numbers(groups), range(self.n_components)
+        numbers, every = self.group_numbers(groups), range(self.n_components)
         return self._summary_of(lambda each: group_quantities(each, numbers, every), **options)
 
     def group_difference(self, first: Any, second: Any, **options: Any) -> FitSummary:
@@ -236,7 +236,7 @@ class Fit(Mixture):
         -------
         FitSummary
         """
-        numbers, every = self._group_numbers([first, second]), range(self.n_components)
+        numbers, every = self.group_numbers([first, second]), range(self.n_components)
         return self._summary_of(lambda each: group_differences(each, numbers, every), **options)
 
     def _summary_of(

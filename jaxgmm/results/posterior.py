@@ -161,7 +161,7 @@ class Posterior(Mixtures):
         -------
         Summary
         """
-        numbers = self._group_numbers(groups)
+        numbers = self.group_numbers(groups)
         return self._summary_of(group_quantities(self._aligned, numbers, self._shown))
 
     def group_difference(self, first: Any, second: Any) -> Summary:
@@ -175,7 +175,7 @@ class Posterior(Mixtures):
         -------
         Summary
         """
-        numbers = self._group_numbers([first, second])
+        numbers = self.group_numbers([first, second])
         return self._summary_of(group_differences(self._aligned, numbers, self._shown))
 
     def quantities(self) -> Any:
@@ -398,13 +398,10 @@ class Posterior(Mixtures):
         if len(set(exchangeable)) == self.n_components:
             return None
         occupied = self._trace.draws.occupied
+        draws = self._narrow.as_measured(self._run.model)
         if self._run.model.learns_count:
-            return find_cluster_orders(
-                self._narrow, occupied, self.log_likelihood, self._is_typical
-            )
-        return find_orders(
-            self._narrow, occupied, self.log_likelihood, exchangeable, self._trace.init
-        )
+            return find_cluster_orders(draws, occupied, self.log_likelihood, self._is_typical)
+        return find_orders(draws, occupied, self.log_likelihood, exchangeable, self._trace.init)
 
     @cached_property
     def _aligned(self) -> Ensemble:
@@ -415,7 +412,7 @@ class Posterior(Mixtures):
     @cached_property
     def _summary(self) -> Summary:
         run, trace = self._run, self._trace
-        probes = density_probes(self._narrow, run.overview.values)
+        probes = density_probes(self._narrow.as_measured(run.model), run.overview.values)
         convergences, rows = measure(
             chain(probes, self.quantities()), self._ensemble.size, self._start_order
         )

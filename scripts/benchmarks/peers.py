@@ -95,6 +95,14 @@ def studenttmixture_steps(x: np.ndarray, n_components: int, n_steps: int) -> Non
     peer.fitting_restart(x, 0)
 
 
+def pygmmis_steps(x: np.ndarray, errors: np.ndarray, start: Any, n_steps: int) -> None:
+    import pygmmis
+
+    peer = pygmmis.GMM(K=start.n_components, D=x.shape[1])
+    peer.amp[:], peer.mean[:], peer.covar[:] = start.weights, start.means, start.covariances
+    pygmmis.fit(peer, x, errors, init_method="none", miniter=n_steps, maxiter=n_steps)
+
+
 def gmmx_steps(x: np.ndarray, n_components: int, n_steps: int) -> None:
     import jax
     from gmmx import EMFitter, GaussianMixtureModelJax

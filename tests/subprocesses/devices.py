@@ -55,6 +55,7 @@ else:
     np.testing.assert_allclose(three.history, one.history, rtol=1e-10)
     np.testing.assert_allclose(three.covariances, one.covariances, atol=1e-10)
     options = {"family": "t", "noise": True, "tol": 0, "max_iter": 10, "dtype": "float64"}
+    options["groups"] = np.arange(len(x)) // 7000
     one, three = (gm.fit(x, 2, init=start, devices=n, **options) for n in (1, 3))
     np.testing.assert_allclose(three.history, one.history, rtol=1e-10)
     # With identical components a label depends only on its uniform, so shards that shared their
