@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+import zlib
+from collections import defaultdict
 from functools import lru_cache
 
 import pytest
@@ -18,6 +20,22 @@ shape_checks.install()
 
 def pytest_addoption(parser):
     parser.addoption("--as-gpu", action="store_true", help="use a GPU's sizes and passes on a CPU")
+    parser.addoption("--few-cases", action="store_true", help="run a quarter of each test's cases")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each case compiles programs of its own. The choice goes by name, so it is always the same,
+    and different tests take different covariance types."""
+    if not config.getoption("--few-cases"):
+        return
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        cases[item.function].append(item)
+    kept = {item for own in cases.values() for item in own[::4]}
+    kept |= {item for item in items if item.get_closest_marker("every_case")}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):

@@ -50,6 +50,7 @@ def test_benchmark():
     )
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python\n" in p.read_text()], ids=lambda p: p.name
 )
