@@ -7,9 +7,11 @@ from helpers import blobs, faithful, load, log_density, slow_except
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
+from sklearn.datasets import load_wine
 from sklearn.metrics import adjusted_rand_score
 
 import jaxgmm as gm
+from jaxgmm.api import ranking
 from jaxgmm.numerics import rotations
 
 slow = pytest.mark.slow
@@ -216,3 +218,22 @@ def test_a_start_must_share_what_its_type_shares():
     start = gm.Mixture([0.5, 0.5], IRIS[[0, 99]], variances=[[1] * 4, [2] * 4])
     with pytest.raises(ValueError, match="form of covariance_type='EEI'"):
         gm.fit(IRIS, 2, covariance_type="EEI", init=start)
+
+
+@slow
+def test_a_leader_that_loses_its_optimum_gives_way_to_a_model_not_yet_searched():
+    result = gm.select(load_wine().data, range(1, 10))
+    assert result.best.bic < 6849  # mclust's
+    assert result.choice.score == min(
+        c.score for c in result.candidates if c.score > 0 and not c.regularised
+    )
+
+
+@slow
+def test_the_bounds_of_all_types_are_those_of_all_rows(monkeypatch):
+    bounds, lags = [], ranking._lags
+    monkeypatch.setattr(
+        ranking, "_lags", lambda own: bounds.append([e.bound for e in own]) or lags(own)
+    )
+    gm.select(blobs([[0, 0], [5, 5]], size=10_000), [2], covariance_type=["VVI", "VEI"])
+    assert np.ptp(bounds[-1]) < 1

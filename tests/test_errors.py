@@ -165,8 +165,11 @@ def test_the_tully_fisher_slopes():
 def test_a_line_through_exact_and_blurred_values_is_sound_and_a_point_mass_is_not():
     rng = np.random.default_rng(0)
     t, errors = rng.normal(size=200), [0, 0.5]
-    fit = gm.fit(np.c_[t, 2 * t + 0.4 * rng.normal(size=200)], 1, errors=errors)
+    fit = gm.fit(x := np.c_[t, 2 * t + 0.4 * rng.normal(size=200)], 1, errors=errors)
     assert not fit.regularised and np.linalg.det(fit.covariances[0]) < 1e-3
+    assert fit.standard_errors(n_replicates=20).method == "bootstrap"
+    wider = gm.fit(np.c_[x, np.ones(200)], 1, errors=[*errors, 0])
+    np.testing.assert_allclose(wider.covariances[:, :2, :2], fit.covariances)
     x = np.vstack([np.zeros((100, 2)), blobs([[6, 5]], size=100)])
     fit = gm.fit(x, 2, errors=np.repeat([[0, 0], [0.5, 0.5]], 100, 0))
     assert fit.regularised and np.allclose(fit.weights, 0.5, atol=0.01)
@@ -201,6 +204,10 @@ def test_frames_are_matched_by_name_and_arrays_follow_x():
     pd.testing.assert_frame_equal(model.denoise(x[order], errors), model.denoise(x, errors)[order])
     with pytest.raises(ValueError, match=r"lacks the columns \['a'\].*to_numpy"):
         model.predict(x, errors=errors.rename(columns={"a": "a_err"}))
+    rows, own = ([frame[order].iloc[0]] for frame in (x, errors))
+    assert model.log_density(rows, errors=own) == expected[0]
+    with pytest.raises(ValueError, match="must be a DataFrame"):
+        model.predict(x[order].assign(more=1), errors=errors[order].to_numpy())
     with pytest.raises(ValueError, match="another order"):
         model.predict(x, errors=errors[::-1])
 
@@ -229,5 +236,18 @@ def test_what_is_not_built_names_what_is():
     x = blobs([0, 5])
     with pytest.raises(ValueError, match="noise=True"):
         gm.fit(x, 2, errors=1, family="t")
+    with pytest.raises(ValueError, match="need Gaussian"):
+        gm.Mixture([1], [0], scales=[1], degrees_of_freedom=4).denoise(x, 1)
     with pytest.raises(ValueError, match='with errors; criterion="loo"'):
         gm.select(x, [1, 2], errors=1, criterion="evidence")
+
+
+@slow
+@pytest.mark.every_case
+@pytest.mark.parametrize("are_correlated", [False, True])
+def test_a_rows_outlier_score_is_against_rows_with_its_errors(are_correlated):
+    model, sds = gm.Mixture([1], [[0, 0]], variances=[[1, 4]]), np.tile([[3, 0], [0.5, 2]], (5, 1))
+    x = 4 * np.random.default_rng(0).normal(size=(10, 2))
+    errors = sds[..., None] ** 2 * np.eye(2) if are_correlated else sds
+    expected = -stats.chi2(2).logsf((x**2 / (sds**2 + [1, 4])).sum(1)) / np.log(10)
+    np.testing.assert_allclose(model.outlier_score(x, errors=errors), expected, rtol=0.02)

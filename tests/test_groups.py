@@ -4,6 +4,7 @@ import itertools
 
 import exact
 import geweke
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,7 +15,7 @@ from scipy import special, stats
 from test_marginal_moves import MovesAlone
 
 import jaxgmm as gm
-from jaxgmm.data.groups import in_runs, read_labels
+from jaxgmm.data.groups import group_numbers, in_runs, read_labels
 from jaxgmm.model import groups as sharing
 from jaxgmm.numerics import hardware
 
@@ -131,7 +132,7 @@ def test_intervals_cover_for_a_thousand_groups_of_all_sizes(tmp_path):
     assert abs(row.mean - 4) < 3 * row.sd < 1.5
     gap = post.group_difference(0, 3)["difference[1]"]
     assert gap.mean == pytest.approx(-np.diff(post.group_weights[:, :, [0, 3], 1]).mean())
-    assert len(post.group_summary([5, 7])) == 7 and "group_weight[0, 2]" in post.summary()
+    assert len(post.group_summary([5, 7])) == 6 and "group_weight[0, 2]" in post.summary()
     np.testing.assert_allclose(post.average().group_weights, post.group_weights.mean((0, 1)))
     assert post.to_arviz().posterior.group_weights.dims[2:] == ("group", "component")
     again = gm.load(tmp_path / "run.npz").resume(2)
@@ -142,7 +143,7 @@ def test_intervals_cover_for_a_thousand_groups_of_all_sizes(tmp_path):
 
 @slow
 def test_groups_tell_apart_what_pooled_rows_cannot():
-    x, groups = blobs([0, 1], size=400), np.repeat([True, False], 400)
+    x, groups = blobs([[0, 0], [1, 0]], size=400), np.repeat([True, False], 400)
     result = gm.select(x, range(1, 4), groups=groups)
     assert result.n_components == 2 and result.best.bic == pytest.approx(result.choice.score)
     row = result.best.group_difference(True, False, n_replicates=50)["difference[0]"]
@@ -200,6 +201,8 @@ def test_each_run_holds_one_group_and_each_row_comes_once(sizes, block_size):
 def test_labels_of_any_kind_are_read_without_objects(labels):
     read = read_labels(labels, 3)
     assert read.dtype != object and read[1] < read[0] == read[2]
+    for label in (read[0], next(iter(labels))):
+        assert group_numbers(read_labels([label], 1), np.unique(read)) == [1]
 
 
 @pytest.mark.parametrize(
@@ -212,6 +215,7 @@ def test_labels_of_any_kind_are_read_without_objects(labels):
         (np.ma.masked_equal([1, 2, 3], 2), "missing in row 1"),
         (["1", 1, 2], "only strings or only numbers"),
         ([1, 2], "x has 3 rows"),
+        ("patient", "a label for each row"),
     ],
 )
 def test_bad_labels_are_refused(labels, message):
@@ -229,3 +233,18 @@ def test_mistaken_requests_are_named(fitted):
         fit.for_group("a").predict(x, groups="a")
     with pytest.raises(ValueError, match=r"unknown K.*gm\.select"):
         gm.sample(x, range(1, 4), groups=groups)
+
+
+@slow
+def test_the_kernel_in_float32_is_not_trapped_by_groups_that_are_alike():
+    kernel = gm.BlockedGibbs(2)
+    data = kernel.prepare(blobs([0, 10], size=50), groups=np.arange(100) % 5)
+
+    @jax.jit
+    def chain(keys):
+        return jax.lax.scan(
+            lambda s, key: kernel.step(key, s, data), kernel.init(keys[0], data), keys
+        )
+
+    weights = kernel.unpack(chain(jax.random.split(jax.random.key(0), 3000))[1].parameters, data)[0]
+    assert abs(weights[:, 0].mean() - 0.5) < 0.02 and 0.04 < weights[:, 0].std() < 0.09

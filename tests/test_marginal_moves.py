@@ -136,7 +136,9 @@ def test_tuned_moves_match_enumeration():
 def test_enumeration_catches_jumps_that_ignore_the_modes_masses(monkeypatch):
     of = coordinates.Coordinates.of
     monkeypatch.setattr(
-        coordinates.Coordinates, "of", lambda *a: of(*a)._replace(log_constant=jnp.zeros(()))
+        coordinates.Coordinates,
+        "of",
+        lambda *a, **k: of(*a, **k)._replace(log_constant=jnp.zeros(())),
     )
     assert worst_z_between_modes() > 10
 

@@ -187,3 +187,11 @@ def test_merging_joins_the_arms_of_two_crosses():
         )
     with pytest.raises(ValueError, match="only 4"):
         merged.predict(x, 5)
+
+
+@pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
+@pytest.mark.slow
+def test_the_information_is_refused_short_of_the_maximum():
+    x, rough = blobs([0, 6], size=200), gm.Mixture([0.3, 0.7], [0.2, 5.8], [1, 1])
+    with pytest.raises(ValueError, match="at no maximum"):
+        gm.fit(x, 2, init=rough, max_iter=0).standard_errors("information")

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgmm.data.units import Units
 from jaxgmm.model.families import type_with_fields
 from jaxgmm.model.model import Model
-from jaxgmm.model.parameters import Parameters, standard_parameters, user_scales
+from jaxgmm.model.parameters import Parameters, standard_parameters, standard_scales, user_scales
 from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.structures import Diagonal, Full, Structure
 from jaxgmm.numerics.arrays import pieces, take
@@ -126,6 +126,21 @@ class Ensemble:
     def without_backgrounds(self) -> "Ensemble":
         family = self.parameters.family.without_backgrounds()
         return replace(self, parameters=self.parameters._replace(family=family))
+
+    def blurred(self, errors: Float[NDArray, "D ..."]) -> "Ensemble":
+        """Of measurements that have these standard errors, or this error covariance."""
+        structure, whitener = self.structure, self.parameters.whitener
+        form, n_columns = structure.beside_errors(errors.ndim == 2), self.n_columns
+        own = standard_scales(
+            form, self.units, errors if errors.ndim == 2 else errors**2, errors.ndim == 1
+        )
+        if form.is_dense:
+            covariances = structure.dense_covariance(whitener, n_columns)
+        else:
+            covariances = structure.covariance(whitener)
+        whitener = form.whitener(covariances + own)
+        whitener = np.broadcast_to(whitener, (*self.parameters.means.shape[:-1], *own.shape))
+        return replace(self, structure=form, parameters=self.parameters._replace(whitener=whitener))
 
     def as_measured(self, model: Model) -> "Ensemble":
         """With typical errors added, if the model has any: what the rows can tell of it."""

@@ -15,12 +15,13 @@ from scipy import special
 from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import RUN_ROWS
+from jaxgmm.data.errors import where_observed
 from jaxgmm.data.patterns import sort_by_pattern
 from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units
 from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedom
 from jaxgmm.numerics.arrays import ceil_div
-from jaxgmm.runtime.progress import task
+from jaxgmm.runtime.progress import counted, task
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
 _DEPTH = 64.0
@@ -57,6 +58,25 @@ class _Probes(NamedTuple):
     """How much of each probe's shell lies beyond it."""
     innermost: float
     """Half the least squared radius."""
+
+
+def scores_among_like(
+    ensemble: Ensemble, table: Table, predictive: Predictive | None
+) -> Float[NDArray, " N"]:
+    """Against new rows of the same group, and with the same errors."""
+    x, errors, groups = table.values, table.extras.get("errors"), table.extras.get("groups")
+    if not table.extras or not len(x):
+        return scores(ensemble, x, predictive)
+    groups = np.full(len(x), -1) if groups is None else groups
+    errors = None if errors is None else where_observed(errors, ~table.missing)
+    traits = groups[:, None] if errors is None else np.c_[groups, errors.reshape(len(x), -1)]
+    kinds = np.unique(traits, return_inverse=True, axis=0)[1].ravel()
+    each = np.split(kinds.argsort(kind="stable"), np.bincount(kinds).cumsum()[:-1])
+    result, few = np.empty(len(x)), ensemble.thinned(_MOST_MEMBERS_IF_INCOMPLETE)
+    for rows in counted("Kinds of row", each):
+        own = few.of_group(groups[rows[0]]) if groups[rows[0]] >= 0 else few
+        result[rows] = scores(own if errors is None else own.blurred(errors[rows[0]]), x[rows])
+    return result
 
 
 def scores(

@@ -105,12 +105,8 @@ def largest_groups(table: Table) -> list[int]:
 def group_quantities(
     ensemble: Ensemble, numbers: Iterable[int], components: Iterable[int]
 ) -> Iterator[Quantity]:
-    """The concentration, and these groups' weights."""
-    if (groups := ensemble.parameters.groups) is None:
-        return
-    assert ensemble.groups is not None
-    yield Quantity("group_concentration", groups.masses.sum(-1))
     for number in numbers:
+        assert ensemble.groups is not None
         weights, label = ensemble.of_group(number).weights(), ensemble.groups[number]
         yield from (Quantity(f"group_weight[{label}, {k}]", weights[..., k], k) for k in components)
 

@@ -24,7 +24,7 @@ from jaxgmm.shapes import Float, NDArray
 _MAX_ITER, _TOL = 2000, 1e-8
 # A step that gains less than this in total cannot change a ranking. The winner runs to the end.
 _RANKING_GAIN = 0.02
-_TIE = 0.05
+_TIE, _SAME_BOUND = 0.05, 0.5
 _OWN_SIZES = 3
 """A screening seldom leaves more models, so each gets programs of its own size. Any further ones
 share those of the largest count, which take longer to run but are compiled only once."""
@@ -134,8 +134,7 @@ def by_optimum(
     with task("Models", None if screens else len(entries)) as count:
         entries = _searched(entries, fitting, count)
     lags = _lags(entries)
-    ranks = [(e.fitted is None, lag, e.score) for e, lag in zip(entries, lags, strict=True)]
-    winner = entries[place := ranks.index(min(ranks))]
+    winner = entries[place := _in_order(entries, lags)[0]]
     assert winner.fitted is not None
     fitting, optima = replace(fitting, run=winner.run, tol=_TOL), winner.fitted.optima
     if tol > _TOL and not (first := optima[0]).regularised:
@@ -174,7 +173,7 @@ def _searched(
         count(entry.fitted is None)
         confirmed |= {position} if own is not fitting else set()
         lags = _lags(entries)
-        order = [i for i in np.argsort(lags, kind="stable").tolist() if entries[i].fitted]
+        order = _in_order(entries, lags)
         leader, guides = entries[order[0]], []
         if leader.has_many_optima:
             form = leader.run.options.form.conjugate
@@ -190,11 +189,17 @@ def _searched(
                 or any(map(entries[i].is_beside, guides))
             )
         ]
-        harder = plan.for_many_optima(leader.run.model, leader.run.n_rows)
+        harder = plan.for_many_optima(leader.run.without_dead().model, leader.run.n_rows)
         if guides and harder != plan:
             again = replace(fitting, plan=harder, searches=None)
             jobs += [(i, again) for i in order[:N_SURVIVORS] if i not in confirmed]
     return entries
+
+
+def _in_order(entries: list[_Entry], lags: Float[NDArray, " models"]) -> list[int]:
+    """Those that have been searched, from the best."""
+    searched = [position for position, entry in enumerate(entries) if entry.fitted]
+    return sorted(searched, key=lambda position: (lags[position], entries[position].score))
 
 
 def _lags(entries: list[_Entry]) -> Float[NDArray, " models"]:
@@ -210,6 +215,7 @@ def _lags(entries: list[_Entry]) -> Float[NDArray, " models"]:
     ranks = np.where(is_regularised, bounds, scores), is_regularised, np.logical_not(is_searched)
     anchor = np.lexsort(ranks)[0]
     by_score, by_bound = scores - scores[anchor], bounds - bounds[anchor]
+    by_bound[abs(by_bound) < _SAME_BOUND] = 0  # two searches of one basin; the score then decides
     listed = {(entry.run.options.form, entry.run.n_alive) for entry in entries}
     if {form for form, _ in listed} != {entries[0].run.options.form.conjugate}:
         by_bound = np.maximum(by_bound, by_score)

@@ -120,10 +120,11 @@ def describe_columns(
 
 def _error_sizes(table: Table, some: Table, scale: NDArray, gather: Gather) -> ErrorSizes:
     errors = table.extras["errors"]
-    each = (np.fmin.reduce(standard_errors(table.take(part))) for part in pieces(errors.shape))
-    least = np.fmin.reduce(gather(reduce(np.fmin, each)))
+    each = (standard_errors(table.take(part)) for part in pieces(errors.shape))
+    ends = np.fmin.reduce([np.fmin.reduce([sds, -sds], 1) for sds in each])
+    least, negated = np.fmin.reduce(gather(ends))
     typical = np.nanmedian(np.vstack([standard_errors(some), least]), 0)
-    return ErrorSizes(least / scale, typical / scale, errors.ndim == 3)
+    return ErrorSizes(least / scale, typical / scale, -negated / scale, errors.ndim == 3)
 
 
 def _in_pieces(table: Table, median: Float[Array, " D"], reach: Float[Array, " D"]) -> _Moments:

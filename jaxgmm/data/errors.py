@@ -20,6 +20,7 @@ class ErrorSizes:
 
     least: Float[Array, " D"]
     typical: Float[Array, " D"]
+    greatest: Float[Array, " D"]
     are_correlated: bool = field(metadata={"static": True})
 
 

@@ -1,6 +1,7 @@
 """Rows that come from several samples: their labels, and how they lie in the blocks."""
 
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ _FEWEST_SAMPLED = 16
 
 
 def with_groups(table: Table, groups: Any) -> Table:
+    if isinstance(groups, str) or not np.iterable(groups):
+        raise TypeError(f"groups needs a label for each row, as in frame[{groups!r}].")
     labels, numbers = np.unique(read_labels(groups, len(table.values)), return_inverse=True)
     return replace(table.with_extras(groups=numbers.astype(np.int32)), groups=labels)
 
@@ -33,8 +36,11 @@ def read_labels(groups: Any, n_rows: int) -> NDArray:
         if all(issubclass(kind, str) for kind in kinds):
             return np.array(cells, str)
         _require_present(np.array(list(map(_is_missing, cells)), bool))
-        labels = np.array(cells) if all(map(_is_number, kinds)) else labels
-    if labels.dtype.kind not in "biufUSMm":
+        if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+            labels = np.array(cells)
+        elif all(issubclass(kind, date | np.datetime64) for kind in kinds):
+            labels = np.array(cells, "datetime64[us]")
+    if labels.dtype.kind not in "biufUM":
         raise TypeError("groups must hold only strings or only numbers; convert it with str.")
     _require_present((labels != labels) | np.ma.getmask(groups))
     return labels
@@ -48,9 +54,8 @@ def group_numbers(labels: NDArray, known: NDArray) -> Int[NDArray, " N"]:
             f"groups holds labels such as {labels[0].item()!r}, but the model's are of another "
             f"type, such as {known[0].item()!r}."
         )
-    places = np.minimum(
-        np.searchsorted(known, labels.astype(known.dtype, copy=False)), len(known) - 1
-    )
+    labels = labels.astype(known.dtype) if known.dtype.kind == "f" else labels
+    places = np.minimum(np.searchsorted(known, labels), len(known) - 1)
     return np.where(known[places] == labels, places, -1).astype(np.int32)
 
 
@@ -80,10 +85,6 @@ def with_small_groups_joined(sample: Table) -> Table:
         return sample
     is_small = np.bincount(numbers)[numbers] < _FEWEST_SAMPLED
     return sample.with_extras(groups=np.where(is_small, numbers[is_small.argmax()], numbers))
-
-
-def _is_number(kind: type) -> bool:
-    return issubclass(kind, int | float | np.number | np.bool_)
 
 
 def _is_missing(cell: Any) -> bool:

@@ -27,8 +27,7 @@ def read_training_table(
 ) -> Table:
     table = read_table(x)
     _require_same_order(x, errors=errors, groups=groups)
-    if errors is not None:
-        table = with_errors(table, _read_errors(errors, table.names, table.names))
+    table = _with_errors(table, x, errors)
     if groups is not None:
         table = with_groups(table, groups)
     if sample_weight is not None:
@@ -104,8 +103,7 @@ def read_new_table(
 ) -> Table:
     table = Table(read_new_rows(x, n_columns, names), names)
     _require_same_order(x, errors=errors, groups=groups)
-    if errors is not None:
-        table = with_errors(table, _read_errors(errors, names or own_names(x), own_names(x)))
+    table = _with_errors(table, x, errors)
     if groups is None:
         return table
     if known_groups is None:
@@ -114,23 +112,34 @@ def read_new_table(
     return table.with_extras(groups=numbers)
 
 
-def _read_errors(
-    errors: Any, names: tuple[str, ...] | None, given: tuple[str, ...] | None
-) -> NDArray:
-    """In the order of `names`. Unnamed errors follow the columns as they were `given`."""
-    has_names = hasattr(errors, "columns") or (_is_series(errors) and len(names or ()) > 1)
-    if has_names:
-        try:
-            errors = in_column_order(errors, names, "errors")
-        except ValueError as error:
-            raise ValueError(f"{error} To match by position, pass errors.to_numpy().") from None
-    values = _to_float(errors, "errors")
-    is_permuted = names and given and given != names and sorted(given) == sorted(names)
-    if is_permuted and not (has_names and _as_names(list(errors.axes[-1]))):
-        order = list(map((given or ()).index, names or ()))
+def _with_errors(table: Table, x: Any, errors: Any) -> Table:
+    """Named errors are matched by name. Others follow the columns of `x`, which `table` holds in
+    the order of its names."""
+    if errors is None:
+        return table
+    names, given = table.names or own_names(x) or (), own_names(x) or ()
+    is_row = hasattr(errors, "iloc") and errors.shape == (len(names),) and len(names) > 1
+    is_row = is_row and _as_names(list(errors.index)) is not None
+    if is_row or (isinstance(errors, list | tuple) and any(hasattr(e, "iloc") for e in errors)):
+        return with_errors(table, _to_float(in_column_order(errors, names, "errors"), "errors"))
+    if hasattr(errors, "columns") and names and (own := own_names(errors)):
+        if missing := [name for name in names if name not in own]:
+            raise ValueError(
+                f"errors lacks the columns {missing}. To match by position, pass errors.to_numpy()."
+            )
+        return with_errors(
+            table, _read_columns(errors, _matching_labels(errors, names) or []).values
+        )
+    values, order = _to_float(errors, "errors"), [given.index(n) for n in names if n in given]
+    if values.ndim and order != sorted(order):
+        if len(given) > len(names):
+            raise ValueError(
+                "x has further columns and another order than the model, so errors must be a "
+                "DataFrame with the model's names."
+            )
         for axis in range(values.ndim > 1, values.ndim):
             values = values.take(order, axis) if values.shape[axis] == len(order) else values
-    return values
+    return with_errors(table, values)
 
 
 def _require_same_order(x: Any, **others: Any) -> None:

@@ -85,7 +85,11 @@ class Table:
 
     def of_columns(self, columns: Int[NDArray, " M"]) -> "Table":
         names = self.names and tuple(self.names[j] for j in columns)
-        return replace(self, values=self.values[:, columns], names=names)
+        if (errors := self.extras.get("errors")) is not None:
+            errors = (
+                errors[:, columns] if errors.ndim == 2 else errors[:, columns[:, None], columns]
+            )
+        return replace(self.with_extras(errors=errors), values=self.values[:, columns], names=names)
 
     def copy(self) -> "Table":
         """Of the values and errors, which may be the caller's own arrays."""

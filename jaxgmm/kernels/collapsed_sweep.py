@@ -66,7 +66,7 @@ def scan_rows(
     labels: Int[Array, "N L"],
     clusters: Clusters,
     constants: Constants,
-    n_rows: Int[Array, " L"],
+    n_rows: Int[Array, " #L"],
 ) -> tuple[Int[Array, " L"], Int[Array, "N L"]]:
     """Redraw labels from `first_row` on. Returns the row at which to go on, and the labels."""
     end = n_rows.max()

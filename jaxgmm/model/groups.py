@@ -5,6 +5,7 @@ vary as much as the mean of 1 + c rows would, and the prior is uniform on the ro
 Both b and c are updated with the groups' weights integrated out, which would otherwise hold them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -24,7 +25,7 @@ from jaxgmm.shapes import Array, Float, NDArray
 
 _LOG_LEAST_MASS = -57.0
 """Keeps the logarithm of a gamma variable of that shape above `DEAD`."""
-LOG_MOST_TOTAL = np.log(1e10).item()
+_MOST_TOTAL = {"float64": 1e10, "float32": 1e4}
 """Where the prior on c is cut off. Beyond it, differences of log-gamma functions are noise."""
 _N_ROUNDS = 2
 """Of Metropolis steps in a sweep."""
@@ -168,9 +169,10 @@ def _terms(log_masses: Float[Array, " K"], counts: Counts) -> Float[Array, " K"]
 
 
 def _of_total(log_total: Float[Array, ""], counts: Counts) -> Float[Array, ""]:
-    """The rest of it."""
+    """The rest of it. The prior's part is 0 at its mode, where c is 2."""
     total = jnp.exp(log_total)
-    return log_total - 1.5 * jnp.log1p(total) - _risen(log_gamma, total, counts.sum(0)).sum()
+    prior = log_total - math.log(2) - 1.5 * jnp.log((1 + total) / 3)
+    return prior - _risen(log_gamma, total, counts.sum(0)).sum()
 
 
 def _move_pairs(
@@ -223,5 +225,5 @@ def _move_total(
     back, new_terms = spread(here + step), _terms(log_masses + step, counts)
     gain = (new_terms - terms).sum() + _of_total(here + step, counts) - _of_total(here, counts)
     gain += jnp.log(forth / back) + (normal**2 - (step / back) ** 2) / 2
-    is_accepted = (jnp.log(uniform) < gain) & (here + step < LOG_MOST_TOTAL)
+    is_accepted = (jnp.log(uniform) < gain) & (here + step < math.log(_MOST_TOTAL[here.dtype.name]))
     return select(is_accepted, (log_masses + step, new_terms), (log_masses, terms))

@@ -87,6 +87,8 @@ def find_redundant(
     # A residual larger than rounding explains could itself hold the clusters.
     rounding = abs(relations[:, 1:]) @ columns.resolution
     holds = (largest <= rounding) & (squares <= weight * (_LARGEST_RESIDUAL * widths) ** 2)
+    if columns.errors is not None:  # which would hide a relation, or make one up
+        holds &= ~relations[:, 1:][:, columns.errors.greatest > 0].any(1)
     if not holds.any():
         return None
     least = np.where(widths > 0, _LEAST_RESIDUAL * widths, columns.resolution[own] / 12**0.5)

@@ -207,7 +207,9 @@ class Distribution:
         """
         return prediction.likeliest(self._aligned, self._read_table(x, errors, groups))
 
-    def outlier_score(self, x: Any) -> Float[NDArray, " N"]:
+    def outlier_score(
+        self, x: Any, *, errors: Any = None, groups: Any = None
+    ) -> Float[NDArray, " N"]:
         """Minus log10 of the chance that a new row has a lower density than this one.
 
         About one row in 10**s scores above s, whichever columns are missing.
@@ -216,12 +218,16 @@ class Distribution:
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
             NaN marks a missing value. A DataFrame is matched by name.
+        errors, groups : optional
+            As for `log_density`. The new row has the same ones, so each distinct set of errors
+            costs a table of its own, which takes some milliseconds.
 
         Returns
         -------
         array of shape (N,)
         """
-        return outliers.scores(self._ensemble, self.read_rows(x), self._predictive)
+        table = self._read_table(x, errors, groups)
+        return outliers.scores_among_like(self._ensemble, table, self._predictive)
 
     def simulate(self, n: int, *, seed: Any = None) -> Float[NDArray, "n D"]:
         """Draw `n` independent rows. Without a seed, each call gives new ones.
@@ -380,7 +386,10 @@ class Distribution:
         return read_new_rows(x, self.n_features, self.columns)
 
     def _read_table(self, x: Any, errors: Any, groups: Any) -> Table:
-        return read_new_table(x, self.n_features, self.columns, self.groups, errors, groups)
+        table = read_new_table(x, self.n_features, self.columns, self.groups, errors, groups)
+        if "errors" in table.extras and self.family != "gaussian":
+            raise ValueError(f"errors need Gaussian components, but these are {self.family}.")
+        return table
 
     def group_numbers(self, labels: Any) -> list[int]:
         """The positions of these labels in `groups`. None asks for all."""

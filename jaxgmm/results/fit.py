@@ -201,7 +201,7 @@ class Fit(Mixture):
 
         summary = self._summary_of(quantities, method, level, n_replicates, seed, progress)
         with showing(progress):
-            table = criteria.Classification.of(*self._memberships(None))
+            table = criteria.Classification.of(*self._memberships(self._fitting().run.table))
         classes = [*map(str, every), "noise"][: len(table.counts)]
         note = summary.note + f" {text.GROUPS_NOTE}" * bool(largest)
         return replace(summary, classes=tuple(classes), classification=table, note=note)
@@ -259,24 +259,28 @@ class Fit(Mixture):
             )
         return FitSummary(self._title(), rows, level, note)
 
-    def merge_components(self, x: Any = None) -> Merging:
+    def merge_components(self, x: Any = None, *, errors: Any = None, groups: Any = None) -> Merging:
         """Join components into clusters by entropy, for clusters that are not Gaussian.
 
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D), optional
             By default, the fitted rows.
+        errors, groups : optional
+            Of `x`, as for `log_density`.
 
         Returns
         -------
         Merging
         """
+        table = self._fitting().run.table if x is None else self._read_table(x, errors, groups)
         with showing():
-            return Merging(self, merge(*self._memberships(x), self.n_components))
+            return Merging(self, merge(*self._memberships(table), self.n_components))
 
-    def _memberships(self, x: Any) -> tuple[Float[NDArray, "N sources"], Float[NDArray, " N"]]:
+    def _memberships(
+        self, table: Table
+    ) -> tuple[Float[NDArray, "N sources"], Float[NDArray, " N"]]:
         """With the rows' weights."""
-        table = self._fitting().run.table if x is None else Table(self.read_rows(x))
         table = table.take(~table.missing.all(1))
         weights = np.ones(len(table.values)) if table.weights is None else table.weights
         return criteria.known_memberships(self._ensemble, table), weights
@@ -306,6 +310,7 @@ class Fit(Mixture):
             found = Uncertainty.by_information(run, optimum)
         if found is None and method == "information":
             cause = "at no maximum of the likelihood" if is_plain else "regularised"
+            cause = cause if self.groups is None else "one of groups that borrow from each other"
             raise ValueError(
                 f"This fit is {cause}, so the observed information does not give its errors. "
                 'Use method="bootstrap".'

@@ -355,6 +355,8 @@ class Posterior(Mixtures):
         values = {"log_likelihood": self.log_likelihood} | (
             counts if self._run.model.learns_count else {}
         )
+        if self.groups is not None:
+            values["group_concentration"] = self.group_concentration
         return [Quantity(name, draws.astype(float)) for name, draws in values.items()]
 
     @cached_property

@@ -108,7 +108,10 @@ _COLUMNS = Folder(
     {
         "units": ("units", UNITS),
         **_same("mean", "variance", "least", "extent", "width", "resolution", "tie_rate"),
-        "errors": ("errors", Folder(ErrorSizes, _same("least", "typical", "are_correlated"))),
+        "errors": (
+            "errors",
+            Folder(ErrorSizes, _same("least", "typical", "greatest", "are_correlated")),
+        ),
     },
 )
 _PRIOR = Folder(

@@ -139,7 +139,7 @@ class Selection:
         if any(np.isnan(c.score) for c in self.candidates):
             verdict += " A model without a score has too few rows, or showed no sound optimum."
         if any(c.regularised for c in self.candidates):
-            verdict += " Regularised fits are judged by their posterior mass, not by their score."
+            verdict += " A regularised fit's score can mislead, so its posterior mass counts too."
         return verdict
 
     def to_frame(self) -> Any:

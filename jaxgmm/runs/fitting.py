@@ -129,7 +129,10 @@ class Fitting:
         rivals = [index for index in sound if index < len(votes)] if 0 in sound else []
         if self._is_constrained or self.hint is not None:
             best = yield from self._judge_each(search, ranked, polished, list(sound))
-            bound = ranked.objective[0]
+            top = take(ranked, slice(1))
+            if self.needs_bound and not search.is_whole:  # it may be that of a sample
+                top = yield from search.climb_on(search.whole, Starts.of(top))
+            bound = top.objective[0]
         else:
             best, bound = yield from self._judge(search, ranked, states, polished.states, rivals)
         listed = sorted(sound, key=lambda index: (index != best, -polished.states.objective[index]))

@@ -28,6 +28,8 @@ from jaxgmm.shapes import Array, Float, NDArray
 
 _STEP = 3e-4
 _WIDTH = 16
+_FARTHEST = 1
+"""From the maximum, in standard errors."""
 _LEAST_INFORMATION = 0.01
 """A coordinate with less lies at a limit, as do light tails, and says nothing of the others."""
 
@@ -40,9 +42,9 @@ class Curvature(NamedTuple):
 
 
 def measure_curvature(run: Run, parameters: Parameters) -> Curvature | None:
-    """None unless the log-likelihood falls in every direction."""
+    """None unless the log-likelihood has its maximum about here."""
     model, form = run.model, run.options.form
-    places = jax.tree.map(np.zeros_like, chart.origin(model, form))
+    places = chart.origin(model, form)
     count = sum(part.size for part in places.values())
     n_bytes = 8 * count * (5 * count + 8 * sum(a.size for a in jax.tree.leaves(parameters)))
     require_memory(n_bytes, f"The information of {count:,} parameters", 'Use method="bootstrap".')
@@ -66,15 +68,17 @@ def measure_curvature(run: Run, parameters: Parameters) -> Curvature | None:
         places[name] += 1
     is_family = np.concatenate([[], *map(np.ravel, jax.tree.leaves(places))]) > 0
     at_limit = np.flatnonzero(is_family & (np.diag(information) < _LEAST_INFORMATION))
+    slope = np.where(np.isin(np.arange(count), at_limit), 0, slopes[-1])
     information[at_limit] = information[:, at_limit] = 0
     information[at_limit, at_limit] = _LEAST_INFORMATION
     try:
-        contrasts = np.linalg.inv(np.linalg.cholesky(information)) / (2 * _STEP)
+        root = np.linalg.inv(np.linalg.cholesky(information))
     except np.linalg.LinAlgError:
         return None
-    return (
-        Curvature(take(neighbours, slice(-1)), contrasts) if np.isfinite(contrasts).all() else None
-    )
+    is_near = np.linalg.norm(root @ slope) < _FARTHEST
+    # Beside errors, a covariance can lie at the edge of the singular ones, where nothing curves.
+    is_near &= model.components.errors is None or np.square(root).sum(0).max(initial=0) < 1
+    return Curvature(take(neighbours, slice(-1)), root / (2 * _STEP)) if is_near else None
 
 
 def _slope(

@@ -78,7 +78,6 @@ class Run:
                 rows, coreset_size(options.n_components, structure.width(n_columns))
             )
         columns = describe_columns(rows, structure.shares_scale, overview, gather)
-        keeps_columns |= "errors" in rows.extras  # no relation holds among values with errors
         if not (keeps_columns or options.has_own_scale or "means" in options.fixed_parts):
             redundant = find_redundant(structure, columns, rows, overview, gather)
         if redundant is not None:

@@ -184,7 +184,8 @@ class _Model:
         kept = slice(None) if run.redundant is None else ~run.redundant.is_dropped
         parts = units.restore(theirs.means)[:, kept], variances[:, kept]
         ours = standard_parameters(self.structure, run.columns.units, None, *parts)
-        return ours._replace(log_weights=theirs.log_weights, family=run.model.components.family)
+        family = run.model.components.family
+        return theirs._replace(means=ours.means, whitener=ours.whitener, family=family)
 
     def result(self) -> Screened:
         n_groups = self.run.model.structure.n_groups(len(self.parameters.means))
