@@ -38,7 +38,7 @@ def combined(structure: Structure, one: Statistics, other: Statistics) -> Statis
     return Statistics(one.counts + other.counts, masses, one.means + shifts, scatter)
 
 
-def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, " K"]:
+def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, "... K"]:
     """Log of each weighted component's density at its own mean."""
     n_columns = parameters.means.shape[-1]
     log_determinant = structure.log_determinant(parameters.whitener, n_columns)
