@@ -15,11 +15,12 @@ from scipy import special
 from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import RUN_ROWS
+from jaxgmm.analysis.sources import sources_of
 from jaxgmm.data.errors import where_observed
 from jaxgmm.data.patterns import sort_by_pattern
 from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units
-from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedom
+from jaxgmm.model.predictive import Predictive, WishartBlocks
 from jaxgmm.numerics.arrays import ceil_div
 from jaxgmm.runtime.progress import counted, task
 from jaxgmm.shapes import Bool, Float, Int, NDArray
@@ -36,16 +37,6 @@ _FARTHEST = 300.0
 """Caps the log of a squared distance, which the heaviest tails would take past any float."""
 _STRIDES = np.sqrt([5, 2, 3, 7, 11, 13, 17]) / 2
 """Multiples of these, modulo 1, fill a cube more evenly than random points."""
-
-
-class _Sources(NamedTuple):
-    """The components of some members, on one axis."""
-
-    log_weights: Float[NDArray, " J"]
-    means: Float[NDArray, "J D"]
-    roots: Float[NDArray, "J matrix"]
-    dof: Float[NDArray, " J"] | None
-    """None for Gaussians."""
 
 
 class _Probes(NamedTuple):
@@ -116,7 +107,7 @@ class _Reference:
         )
         self.predictive = None if predictive is None else ensemble.gather(predictive, chosen)
         # Probes come from the members in between, as a member flatters its own rows.
-        self.sources = _sources(ensemble, predictive, chosen + ensemble.size // (2 * count))
+        self.sources = sources_of(ensemble, predictive, chosen + ensemble.size // (2 * count))
 
     def depths(self, x: Float[NDArray, "N D"]) -> Float[NDArray, " N"]:
         """Minus the log of each row's chance."""
@@ -191,31 +182,6 @@ class _Reference:
         points = np.full((len(offsets), len(observed)), np.nan)
         points[:, observed] = means[:, observed][probes.sources] + offsets
         return points
-
-
-def _sources(
-    ensemble: Ensemble, predictive: Predictive | None, members: Int[NDArray, " S"]
-) -> _Sources:
-    structure, dof = ensemble.structure, None
-    own = None if predictive is None else ensemble.gather(predictive, members)
-    parameters = (own or ensemble.pick(members)).parameters
-    log_weights, means, roots = (
-        parameters.log_weights,
-        parameters.means,
-        structure.root(parameters.whitener),
-    )
-    if np.isfinite(tails := parameters.family.tail_dof).all():
-        roots, dof = roots * structure.expand(np.sqrt(tails)), tails.ravel()
-    if own is not None:
-        roots = roots * structure.expand(np.sqrt(1 + own.mean_variance))
-        dof = np.broadcast_to(degrees_of_freedom(structure, own), log_weights.shape).ravel()
-    shape = structure.from_diagonal(means[0, 0]).shape
-    return _Sources(
-        log_weights.ravel() - math.log(len(members)),
-        means.reshape(log_weights.size, -1),
-        np.broadcast_to(roots, log_weights.shape + shape).reshape(-1, *shape),
-        dof,
-    )
 
 
 def _as_independent_ts(

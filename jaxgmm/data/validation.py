@@ -59,6 +59,13 @@ def as_floats(value: Any, name: str) -> NDArray:
     return array
 
 
+def as_chances(value: Any, name: str) -> Float[NDArray, " N"]:
+    chances = np.atleast_1d(as_floats(value, name))
+    if chances.ndim > 1 or not ((chances >= 0) & (chances <= 1)).all():
+        raise ValueError(f"{name} must be a number from 0 to 1, or a vector of them.")
+    return chances
+
+
 def require_positive(value: NDArray, name: str) -> None:
     if not (value > 0).all():
         raise ValueError(f"{name} must be positive, but holds {value.min():g}.")

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxgmm.analysis import imputation, outliers, prediction, subspaces
+from jaxgmm.analysis import imputation, outliers, prediction, subspaces, tails
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.groups import group_numbers, read_labels
 from jaxgmm.data.reading import StandIn, read_names, read_new_rows, read_new_table, write_filled
 from jaxgmm.data.table import Table
-from jaxgmm.data.validation import as_count, as_floats, as_key
+from jaxgmm.data.validation import as_chances, as_count, as_floats, as_key
 from jaxgmm.model.families import family_name
 from jaxgmm.model.parameters import covariances_of
 from jaxgmm.model.predictive import Predictive
@@ -229,6 +229,51 @@ class Distribution:
         table = self._read_table(x, errors, groups)
         return outliers.scores_among_like(self._ensemble, table, self._predictive)
 
+    def cdf(self, x: Any, *, upper: bool = False) -> Any:
+        """For a model of one column: the chance of a value up to `x`.
+
+        Parameters
+        ----------
+        x : number, or array or Series of them
+        upper : bool
+            Give the chance of a value above `x`, which keeps its precision however small it is.
+
+        Returns
+        -------
+        number, or array of shape (N,)
+
+        Examples
+        --------
+        >>> model = gm.Mixture([0.5, 0.5], [0, 10], [1, 1])
+        >>> model.cdf([0, 5]).round(3)
+        array([0.25, 0.5 ])
+        """
+        laws, sign = self._laws(upper, self._predictive)
+        chances = tails.mean_chances(laws, sign * self._read_values(x))
+        return chances if np.ndim(x) else chances[0]
+
+    def quantile(self, q: Any, *, upper: bool = False) -> Any:
+        """For a model of one column: the inverse of `cdf`.
+
+        Parameters
+        ----------
+        q : number or array of shape (N,), from 0 to 1
+        upper : bool
+            Take `q` as the chance of a greater value.
+
+        Returns
+        -------
+        number, or array of shape (N,)
+
+        Examples
+        --------
+        >>> gm.Mixture([1], [0], [1]).quantile([0.025, 0.975]).round(2)
+        array([-1.96,  1.96])
+        """
+        laws, sign = self._laws(upper, self._predictive)
+        values = sign * tails.mean_quantiles(laws, as_chances(q, "q"))
+        return values if np.ndim(q) else values[0]
+
     def simulate(self, n: int, *, seed: Any = None) -> Float[NDArray, "n D"]:
         """Draw `n` independent rows. Without a seed, each call gives new ones.
 
@@ -385,6 +430,21 @@ class Distribution:
         """`x` as an array with the model's columns, in their order."""
         return read_new_rows(x, self.n_features, self.columns)
 
+    def _laws(self, upper: bool, predictive: Predictive | None = None) -> tuple[tails.Laws, int]:
+        """Mirrored for the upper tail, with the sign that does the same to values."""
+        if self.n_features != 1:
+            raise ValueError(
+                f"This needs a model of one column, not {self.n_features}; choose one with "
+                "marginal(column)."
+            )
+        laws = tails.Laws.of(self._ensemble.without_groups(), predictive)
+        return (laws.mirrored(), -1) if upper else (laws, 1)
+
+    def _read_values(self, x: Any) -> Float[NDArray, " N"]:
+        """Of the one column. Unlike a row's, they may be infinite."""
+        is_table = hasattr(x, "columns") or hasattr(x, "name") or np.ndim(x) > 1
+        return self.read_rows(x)[:, 0].astype(float) if is_table else np.array(x, float, ndmin=1)
+
     def _read_table(self, x: Any, errors: Any, groups: Any) -> Table:
         table = read_new_table(x, self.n_features, self.columns, self.groups, errors, groups)
         if "errors" in table.extras and self.family != "gaussian":
@@ -414,6 +474,16 @@ class Distribution:
             for filled in imputation.drawn(self._ensemble, table, denoises, n_draws, as_key(seed))
         ]
         return np.stack(tables) if isinstance(tables[0], np.ndarray) else tables
+
+    def _repr_html_(self) -> str:
+        return text.html_page(self._parts())
+
+    def __repr__(self) -> str:
+        return "\n".join(p if isinstance(p, str) else text.table(*p) for p in self._parts())
+
+    def _parts(self) -> list:
+        """Paragraphs, and tables given as a header and rows."""
+        raise NotImplementedError
 
     def _size(self) -> str:
         kind = "component" if self.family == "gaussian" else f"{self.family} component"

@@ -329,9 +329,6 @@ class Fit(Mixture):
         arrays = [Distribution._contents(fit)[1] | {"history": fit.history} for fit in self.optima]
         return {"covariance_type": self.covariance_type, "optima": facts}, {"optima": arrays}
 
-    def __repr__(self) -> str:
-        return f"{self._title()}\n{self._table()}"
-
     def _title(self) -> str:
         facts = [f"log-likelihood {self.log_likelihood:.3f}"]
         if self._weights_are_counts:

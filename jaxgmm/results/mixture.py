@@ -92,8 +92,11 @@ class Mixture(Distribution):
         kept = {"weights": weights, "means": means, self._given: scales}
         vars(self).update({name: read_only(values) for name, values in kept.items()})
 
-    def __repr__(self) -> str:
-        return f"Mixture: {self._size()}\n{self._table()}"
+    def _parts(self) -> list:
+        return [self._title(), *self._table()]
+
+    def _title(self) -> str:
+        return f"Mixture: {self._size()}"
 
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixture":
         return mixture_of(ensemble, columns)
@@ -108,7 +111,7 @@ class Mixture(Distribution):
         arrays = {"weights": self.weights, "means": self.means, name: getattr(self, name)}
         return {}, arrays | self.family_values
 
-    def _table(self) -> str:
+    def _table(self) -> list:
         sds, labels = (
             np.sqrt(self._ensemble.diagonals()),
             self.column_labels[:_SHOWN_COLUMNS],
@@ -132,7 +135,7 @@ class Mixture(Distribution):
         header += ["dof"] * has_tails
         if self.noise_bounds is not None:
             rows.append(["noise", f"{self.noise_weight:.3f}", *[""] * (len(header) - 2)])
-        return text.table(header, rows) + "\n..." * shortened
+        return [(header, rows), *["..."] * shortened]
 
 
 def mixture_of(ensemble: Ensemble, columns: tuple[str, ...] | None) -> Mixture:

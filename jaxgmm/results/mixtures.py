@@ -1,13 +1,14 @@
 """One mixture for each posterior draw."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxgmm.analysis import prediction
+from jaxgmm.analysis import prediction, tails
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.data.validation import as_count, as_number
+from jaxgmm.data.validation import as_chances, as_count, as_number
 from jaxgmm.numerics.arrays import take
 from jaxgmm.results import text
 from jaxgmm.results.distribution import Distribution
@@ -46,14 +47,53 @@ class Mixtures(Distribution):
         -------
         lower, upper : arrays of shape (N,)
         """
-        level, table = as_number(level, "level", 0, 1), self._read_table(x, errors, groups)
-        band = np.empty((2, n_rows := len(table.values)))
-        for part in counted("Scoring", prediction.row_pieces(self._ensemble, n_rows)):
+        table = self._read_table(x, errors, groups)
+
+        def densities(part: slice) -> Float[NDArray, "n S"]:
             logs = prediction.member_log_densities(self._ensemble, table.take(part))
-            band[:, part] = np.quantile(
-                np.exp(logs.T, order="C"), [(1 - level) / 2, (1 + level) / 2], axis=1
-            )
-        return band[0], band[1]
+            return np.exp(logs.T, order="C")
+
+        return _band(densities, prediction.row_pieces(self._ensemble, len(table.values)), level)
+
+    def cdf_band(
+        self, x: Any, *, upper: bool = False, level: float = 0.95
+    ) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
+        """The equal-tailed credible interval of `cdf` at each value.
+
+        Parameters
+        ----------
+        x, upper
+            As for `cdf`.
+        level : float
+
+        Returns
+        -------
+        lower, upper : arrays of shape (N,)
+        """
+        laws, sign = self._laws(upper)
+        values = sign * self._read_values(x)
+        return _band(lambda part: laws.chances(values[part, None]), laws.parts(len(values)), level)
+
+    def quantile_band(
+        self, q: Any, *, upper: bool = False, level: float = 0.95
+    ) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
+        """The equal-tailed credible interval of each `quantile`.
+
+        Parameters
+        ----------
+        q, upper
+            As for `quantile`, but strictly between 0 and 1.
+        level : float
+
+        Returns
+        -------
+        lower, upper : arrays of shape (N,)
+        """
+        (laws, sign), chances = self._laws(upper), as_chances(q, "q")
+        if np.isin(chances, [0, 1]).any():
+            raise ValueError("For a band, q must lie strictly between 0 and 1.")
+        parts = laws.parts(len(chances))
+        return _band(lambda part: sign * tails.each_quantile(laws, chances[part]), parts, level)
 
     def thinned(self, n_draws: int) -> "Mixtures":
         """At most `n_draws` evenly spread draws, as one chain: for quicker predictions.
@@ -87,8 +127,17 @@ class Mixtures(Distribution):
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixtures":
         return Mixtures(ensemble, columns)
 
-    def __repr__(self) -> str:
-        return f"Mixtures: {self._size()}, {self._length()}"
+    def _parts(self) -> list:
+        return [f"Mixtures: {self._size()}, {self._length()}"]
 
     def _length(self) -> str:
         return f"{text.count(self.n_chains, 'chain')} of {text.count(self.n_draws, 'draw')}"
+
+
+def _band(
+    draws_of: Callable[[slice], Float[NDArray, "n S"]], parts: list[slice], level: float
+) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
+    ends = 0.5 + np.array([-0.5, 0.5]) * as_number(level, "level", 0, 1)
+    each = (np.quantile(draws_of(part), ends, axis=1) for part in counted("Scoring", parts))
+    lower, upper = np.hstack([np.empty((2, 0)), *each])
+    return lower, upper

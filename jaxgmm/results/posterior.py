@@ -335,13 +335,13 @@ class Posterior(Mixtures):
             )
         return self
 
-    def __repr__(self) -> str:
-        return (
+    def _parts(self) -> list:
+        return [
             f"Posterior: {self._size()}, {self.covariance_type} "
             f"covariances, {self._run.total_weight:,.10g} rows\n"
             f"{self._length()} by {self.method} sampling, log-likelihood "
             f"{self.log_likelihood.mean():.2f} (sd {self.log_likelihood.std():.2f})"
-        )
+        ]
 
     @property
     def _n_parameters(self) -> int:

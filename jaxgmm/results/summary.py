@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import compress, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)
+_PERCENTS = [f"{100 * q:g}%" for q in QUANTILES]
 _SHOWN_ROWS = 120
 _BATCH_VALUES = 2**15
 
@@ -55,6 +56,21 @@ class Summary(Mapping[str, Row]):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def to_frame(self) -> Any:
+        """Every row, as a DataFrame that is indexed by name. It needs pandas.
+
+        Returns
+        -------
+        DataFrame
+            The columns are `mean`, `sd`, the quantiles `2.5%` to `97.5%`, `mcse`, `ess_bulk`,
+            `ess_tail` and `rhat`.
+        """
+        import pandas as pd
+
+        columns = [*Row._fields[:2], *_PERCENTS, *Row._fields[3:]]
+        cells = [[*row[:2], *row.quantiles, *row[3:]] for row in self.rows.values()]
+        return pd.DataFrame(cells, list(self.rows), columns)
+
     def __repr__(self) -> str:
         paragraphs = "\n".join(textwrap.fill(note, 100) for note in self._paragraphs())
         return f"{self.title}\n\n{text.table(*self._cells())}\n\n{paragraphs}"
@@ -74,7 +90,7 @@ class Summary(Mapping[str, Row]):
             "",
             "mean",
             "sd",
-            *(f"{100 * q:g}%" for q in QUANTILES),
+            *_PERCENTS,
             "mcse",
             "ess",
             "ess tail",
