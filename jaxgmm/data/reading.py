@@ -127,9 +127,8 @@ def _with_errors(table: Table, x: Any, errors: Any) -> Table:
             raise ValueError(
                 f"errors lacks the columns {missing}. To match by position, pass errors.to_numpy()."
             )
-        return with_errors(
-            table, _read_columns(errors, _matching_labels(errors, names) or []).values
-        )
+        labels = _matching_labels(errors, names) or []
+        return with_errors(table, _read_columns(errors[labels], labels).values)
     values, order = _to_float(errors, "errors"), [given.index(n) for n in names if n in given]
     if values.ndim and order != sorted(order):
         if len(given) > len(names):

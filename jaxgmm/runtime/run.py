@@ -64,10 +64,8 @@ class Run:
             spans_hosts(devices),
         )
         table = with_all_hosts_groups(table) if is_spread else table
-        options, rows = (
-            options.for_table(table.names, table.n_groups),
-            requirements.training_rows(method, table),
-        )
+        options = options.for_table(table.names, table.n_groups)
+        rows = requirements.training_rows(method, table)
         requirements.require_options(method, options, rows.extras, rows.has_missing, is_spread)
         gather, n_columns = gather_from_hosts if is_spread else on_one_host, rows.values.shape[1]
         size = gather(np.array([len(rows.values), rows.total_weight])).sum(0)
