@@ -1,7 +1,5 @@
 """Distribution functions and quantiles, and results as tables."""
 
-import doctest
-
 import numpy as np
 import pytest
 from helpers import DATA, blobs
@@ -10,7 +8,6 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import jaxgmm as gm
-from jaxgmm.results import distribution
 
 CHANCES = np.array([0.7, 1e-200, 0.5, 1e-12, 0.999, 0.2])
 
@@ -69,8 +66,3 @@ def test_tables_for_a_notebook_and_for_pandas():
     summary = post.summarise({"first": post.log_likelihood})
     row = summary.to_frame().loc["first"]
     assert (row["mean"], row["97.5%"]) == (summary["first"].mean, summary["first"].quantiles[-1])
-
-
-def test_the_examples_in_the_docstrings():
-    failed, attempted = doctest.testmod(distribution, extraglobs={"gm": gm})
-    assert attempted and not failed

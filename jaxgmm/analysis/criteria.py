@@ -135,7 +135,7 @@ def scored_log_likelihood(run: Run, parameters: Parameters, own: float) -> float
 def whole_log_likelihood(run: Run, parameters: Parameters) -> float:
     """Of all columns, at these very parameters."""
     ensemble, table = (
-        Ensemble.of_run(run, parameters).widened(run.redundant),
+        Ensemble.of_run(run, parameters).of_whole_table(run),
         run.table.informative(),
     )
     logs = pointwise_log_likelihood(ensemble, table)[0]

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgmm.data.transforms import Transform
 from jaxgmm.data.units import Units
 from jaxgmm.model.families import type_with_fields
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters, standard_parameters, standard_scales, user_scales
-from jaxgmm.model.redundancy import Redundant
 from jaxgmm.model.structures import Diagonal, Full, Structure
 from jaxgmm.numerics.arrays import pieces, take
 from jaxgmm.numerics.memory import require_memory
@@ -38,6 +38,8 @@ class Ensemble:
     """Where to evaluate it, if the user said where to run."""
     groups: NDArray | None = None
     """Their labels, if each has weights of its own."""
+    transform: Transform | None = None
+    """If the mixtures describe a function of the user's values."""
 
     @classmethod
     def from_values(
@@ -73,10 +75,18 @@ class Ensemble:
         cost = self.size * pass_cost(self.structure, self.n_components, self.n_columns, n_rows)
         return self.device or choose_device(cost / cpu_count(), _WORTH_AN_ACCELERATOR)
 
-    def widened(self, redundant: Redundant | None) -> "Ensemble":
+    def of_whole_table(self, run: Run) -> "Ensemble":
+        """What `of_run` gave, with the redundant columns and the transform."""
+        whole, redundant = replace(self, transform=run.table.transform), run.redundant
         if redundant is None:
-            return self
-        return replace(self, units=redundant.units, parameters=redundant.widen(self.parameters))
+            return whole
+        return replace(whole, units=redundant.units, parameters=redundant.widen(self.parameters))
+
+    def in_users_units(self, values: NDArray, columns: list[int] | None = None) -> NDArray:
+        """From the fitted scale, for these columns or all."""
+        own = self.transform
+        own = own if own is None or columns is None else own.of_columns(columns)
+        return values if own is None else own.inverse(values)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import numpy as np
 from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import Query, evaluate
+from jaxgmm.analysis.regression import transformed_means
 from jaxgmm.data.blocks import Block
 from jaxgmm.data.errors import standard_errors
 from jaxgmm.data.table import Table
@@ -18,7 +19,10 @@ from jaxgmm.runtime.progress import counted
 from jaxgmm.shapes import Array, Bool, Float, NDArray
 
 
-def expected(ensemble: Ensemble, table: Table, denoises: bool) -> Float[NDArray, "N D"]:
+def expected(
+    ensemble: Ensemble, table: Table, denoises: bool, wanted: list[int] | None = None
+) -> Float[NDArray, "N D"]:
+    """In the user's units, like `drawn`. Only the `wanted` columns need be right."""
     result = table.values.astype(np.float64)
     for part in counted("Imputing", pieces(result.shape, 2**22)):
         some = table.take(part)
@@ -26,6 +30,12 @@ def expected(ensemble: Ensemble, table: Table, denoises: bool) -> Float[NDArray,
         rows = unknown.any(1)
         filled = prediction.mean(_EXPECTED, ensemble, some.take(rows), result.shape[1])
         result[part][unknown] = ensemble.units.restore(filled)[unknown[rows]]
+    if (transform := ensemble.transform) is None:
+        return result
+    result, columns = transform.inverse(result), np.flatnonzero(transform.kinds).tolist()
+    for j in columns if wanted is None else set(columns) & set(wanted):
+        rows = table.missing[:, j]
+        result[rows, j] = transformed_means(ensemble, table.take(rows), j)
     return result
 
 
@@ -42,7 +52,7 @@ def drawn(
         cells = np.ix_(group, rows[part])
         filled = chosen.units.restore(values[:, : len(group)].swapaxes(0, 1))
         result[cells] = np.where(unknown[rows[part]], filled, result[cells])
-    return result
+    return ensemble.in_users_units(result)
 
 
 def _unknown_cells(table: Table, denoises: bool) -> Bool[NDArray, "N D"]:

@@ -103,7 +103,9 @@ class _Reference:
         )
         chosen = np.arange(count) * ensemble.size // count
         self.ensemble = replace(
-            ensemble.pick(chosen), units=Units(np.zeros(n_columns), np.ones(n_columns))
+            ensemble.pick(chosen),
+            units=Units(np.zeros(n_columns), np.ones(n_columns)),
+            transform=None,
         )
         self.predictive = None if predictive is None else ensemble.gather(predictive, chosen)
         # Probes come from the members in between, as a member flatters its own rows.

@@ -26,14 +26,14 @@ def log_density(
 ) -> Float[NDArray, " N"]:
     """Log of the density averaged over the members, or over their Student-t predictives."""
     predictive = None if "errors" in table.extras else predictive
-    query = _DENSITY if predictive is None else _PREDICTIVE_DENSITY
+    query = DENSITY if predictive is None else PREDICTIVE_DENSITY
     logs = _log_mean(query, ensemble, table, predictive)
     return np.subtract(logs, _log_volume(ensemble, table), out=logs)
 
 
 def memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N sources"]:
     """Component probabilities averaged over the members."""
-    return mean(_MEMBERSHIP, ensemble, table, ensemble.n_sources)
+    return mean(MEMBERSHIP, ensemble, table, ensemble.n_sources)
 
 
 def likeliest(ensemble: Ensemble, table: Table) -> Int[NDArray, " N"]:
@@ -94,9 +94,14 @@ def _log_mean(query: Query, ensemble: Ensemble, table: Table, members: PyTree = 
 
 def _log_volume(ensemble: Ensemble, table: Table) -> NDArray:
     logs, x = np.log(ensemble.units.scale), table.values
-    if not table.has_missing:
+    transform = ensemble.transform
+    if not table.has_missing and transform is None:
         return logs.sum()
-    return np.concatenate([np.isfinite(x[part]) @ logs for part in pieces(x.shape)])
+    each = (
+        np.isfinite(x[part]) @ logs - (0 if transform is None else transform.log_slopes(x[part]))
+        for part in pieces(x.shape)
+    )
+    return np.concatenate([[], *each])
 
 
 def _add_densities(scores: Scores, real: Array) -> Float[Array, " B"]:
@@ -126,9 +131,9 @@ def _entropy_and_class(structure: Structure, scorer: Scorer, block: Block) -> Fl
     return jnp.stack([entropy, jnp.where(scores.odds == 1, sources, 0).max(0)])
 
 
-_DENSITY = Query(make_scorer, _scores, _add_densities)
-_PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
-_MEMBERSHIP = Query(make_scorer, _probabilities, add_members)
+DENSITY = Query(make_scorer, _scores, _add_densities)
+PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
+MEMBERSHIP = Query(make_scorer, _probabilities, add_members)
 _EACH_DENSITY = Query(make_scorer, _log_densities, keep_members)
 _EACH_MEMBERSHIP = Query(make_scorer, _probabilities, keep_members)
 EACH_CLASS = Query(make_scorer, _entropy_and_class, keep_members)

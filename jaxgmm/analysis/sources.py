@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.model.predictive import Predictive, degrees_of_freedom
+from jaxgmm.model.predictive import Predictive, as_student_t
 from jaxgmm.shapes import Float, Int, NDArray
 
 
@@ -23,8 +23,9 @@ def sources_of(
     ensemble: Ensemble, predictive: Predictive | None, members: Int[NDArray, " S"]
 ) -> Sources:
     structure, dof = ensemble.structure, None
-    own = None if predictive is None else ensemble.gather(predictive, members)
-    parameters = (own or ensemble.pick(members)).parameters
+    parameters = ensemble.pick(members).parameters
+    if predictive is not None:
+        parameters = as_student_t(structure, ensemble.gather(predictive, members))
     log_weights, means, roots = (
         parameters.log_weights,
         parameters.means,
@@ -32,9 +33,6 @@ def sources_of(
     )
     if np.isfinite(tails := parameters.family.tail_dof).all():
         roots, dof = roots * structure.expand(np.sqrt(tails)), tails.ravel()
-    if own is not None:
-        roots = roots * structure.expand(np.sqrt(1 + own.mean_variance))
-        dof = np.broadcast_to(degrees_of_freedom(structure, own), log_weights.shape).ravel()
     shape = structure.from_diagonal(means[0, 0]).shape
     return Sources(
         log_weights.ravel() - math.log(len(members)),

@@ -19,11 +19,15 @@ def marginal(ensemble: Ensemble, columns: list[int]) -> Ensemble:
         ensemble,
         structure=ensemble.structure.of_columns(),
         units=take(ensemble.units, columns),
+        transform=ensemble.transform and ensemble.transform.of_columns(columns),
         parameters=old._replace(means=means, whitener=whitener, family=family),
     )
 
 
-def conditional(ensemble: Ensemble, given: list[int], values: Float[NDArray, " given"]) -> Ensemble:
+def conditional(
+    ensemble: Ensemble, given: list[int], values: Float[NDArray, "... given"]
+) -> Ensemble:
+    """Leading axes of `values` broadcast against the members and components."""
     old, structure = ensemble.parameters, ensemble.structure.of_columns()
     rest = np.setdiff1d(range(ensemble.n_columns), given).tolist()
     of_given, slopes, whitener = structure.split(old.whitener, given + rest, len(given))
@@ -38,4 +42,7 @@ def conditional(ensemble: Ensemble, given: list[int], values: Float[NDArray, " g
         )
     means = old.means[..., rest] + (0 if slopes is None else structure.whiten(slopes, surprise))
     new = Parameters(log_softmax(logs, -1), means, whitener, family.of_columns(rest))
-    return Ensemble(structure, take(ensemble.units, rest), new, ensemble.device)
+    transform = ensemble.transform and ensemble.transform.of_columns(rest)
+    return Ensemble(
+        structure, take(ensemble.units, rest), new, ensemble.device, transform=transform
+    )

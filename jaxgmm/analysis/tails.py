@@ -1,123 +1,113 @@
-"""The distribution function of one column, and its inverse, with full relative precision in the
-lower tail. The upper one is the lower one of the mirror image."""
+"""Mixtures of one column: their distribution functions, quantiles and means.
+
+Small chances of the lower tail keep their relative precision. The upper tail is the lower one of
+the mirror image.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import special
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.analysis.sources import sources_of
-from jaxgmm.model.predictive import Predictive
 from jaxgmm.numerics.arrays import pieces, take
 from jaxgmm.shapes import Float, Int, NDArray
 
+_N_NODES = 48
+
 
 class Laws(NamedTuple):
-    """Mixtures of one column, in the user's units."""
+    """R of them, each the average of S mixtures, on the fitted scale. Of several values or levels,
+    number i goes with law i modulo R."""
 
-    weights: Float[NDArray, "S K"]
-    centres: Float[NDArray, "S K"]
-    scales: Float[NDArray, "S K"]
-    dof: Float[NDArray, "S K"] | None
+    weights: Float[NDArray, "R S K"]
+    centres: Float[NDArray, "R S K"]
+    scales: Float[NDArray, "R S K"]
+    dof: Float[NDArray, "R S K"] | None
     """None for Gaussians."""
-    box: Float[NDArray, "S 2"] | None
+    box: Float[NDArray, "R S 2"] | None
     """Of a background, which has the rest of the weight."""
 
     @classmethod
-    def of(cls, ensemble: Ensemble, predictive: Predictive | None = None) -> "Laws":
-        """One for each member."""
-        members, shape = np.arange(ensemble.size), (ensemble.size, ensemble.n_components)
-        log_weights, means, roots, dof = sources_of(ensemble, predictive, members)
-        family, units = ensemble.pick(members).parameters.family, ensemble.units
-        weights = np.exp(log_weights).reshape(shape) * ensemble.size * family.component_share
-        dof = None if dof is None else dof.reshape(shape)
-        scales = roots.reshape(shape) * units.scale / (1 if dof is None else np.sqrt(dof))
-        box = family.user_values(units).get("noise_bounds")
-        centres = units.restore(means).reshape(shape)
-        return cls(weights, centres, scales, dof, None if box is None else box[..., 0])
+    def of(cls, ensemble: Ensemble) -> "Laws":
+        """Its parameters must broadcast to the leading axes `[R, S]`."""
+        parameters, units = ensemble.parameters, ensemble.units
+        weights, centres, scales, dof = np.broadcast_arrays(
+            ensemble.weights(),
+            ensemble.means()[..., 0],
+            units.scale / ensemble.structure.diagonal(parameters.whitener)[..., 0],
+            parameters.family.tail_dof,
+        )
+        box = parameters.family.user_values(units).get("noise_bounds")
+        box = None if box is None else np.broadcast_to(box[..., 0], (*weights.shape[:2], 2))
+        return cls(weights, centres, scales, dof if np.isfinite(dof).all() else None, box)
+
+    def apart(self) -> "Laws":
+        """Each mixture of the one law, as a law of its own."""
+        return jax.tree.map(lambda values: values.swapaxes(0, 1), self)
 
     def mirrored(self) -> "Laws":
-        box = None if self.box is None else -self.box[:, ::-1]
+        box = None if self.box is None else -self.box[..., ::-1]
         return self._replace(centres=-self.centres, box=box)
 
-    def chances(self, x: Float[NDArray, "N _"]) -> Float[NDArray, "N S"]:
-        """Of a value up to `x`, under each."""
-        z = (x[..., None] - self.centres) / self.scales
-        total = (
-            self.weights * (special.ndtr(z) if self.dof is None else special.stdtr(self.dof, z))
-        ).sum(2)
-        if self.box is not None:
-            shares = np.clip((x - self.box[:, 0]) / np.ptp(self.box, axis=1), 0, 1)
-            total += (1 - self.weights.sum(1)) * shares
-        return np.minimum(total, 1)
+    def cdf(self, x: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
+        return self._in_pieces(Laws._chances, x, np.arange(len(x)))
 
-    def bracket(self, levels: Float[NDArray, " N"]) -> Float[NDArray, "2 N S"]:
-        """A mixture's quantile lies among those of its sources."""
+    def quantiles(self, levels: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
+        """Each from the nearer tail."""
+        result = np.empty(len(levels))
+        lower, upper = np.flatnonzero(levels <= 0.5), np.flatnonzero(levels > 0.5)
+        result[lower] = self._in_pieces(Laws._solved, levels[lower], lower)
+        result[upper] = -self.mirrored()._in_pieces(Laws._solved, 1 - levels[upper], upper)
+        return result
+
+    def means(self, function: Callable[[NDArray], NDArray]) -> Float[NDArray, "R S"]:
+        """Of a smooth function under each mixture of Gaussians, by quadrature."""
+        nodes, masses = special.roots_hermitenorm(_N_NODES)
+        each = zip(nodes, masses / masses.sum(), strict=True)
+        own = sum(mass * function(self.centres + self.scales * node) for node, mass in each)
+        total = np.multiply(own, self.weights, where=self.weights > 0, out=0 * self.weights).sum(2)
+        if self.box is not None:
+            nodes, masses = special.roots_sh_legendre(_N_NODES)
+            values = function(self.box[..., :1] + np.diff(self.box) * nodes)
+            total += (1 - self.weights.sum(2)) * (values @ masses)
+        return total
+
+    def _at(self, places: Int[NDArray, " N"]) -> "Laws":
+        return self if len(self.weights) == 1 else take(self, places % len(self.weights))
+
+    def _in_pieces(self, function: Callable, values: NDArray, places: NDArray) -> NDArray:
+        parts = pieces((len(values), *self.weights.shape[1:]), 2**20)
+        return np.concatenate([[], *(function(self._at(places[p]), values[p]) for p in parts)])
+
+    def _chances(self, x: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
+        z = (x[:, None, None] - self.centres) / self.scales
+        each = special.ndtr(z) if self.dof is None else special.stdtr(self.dof, z)
+        total = (self.weights * each).sum(2)
+        if self.box is not None:
+            shares = (x[:, None] - self.box[..., 0]) / np.diff(self.box)[..., 0]
+            total += (1 - self.weights.sum(2)) * shares.clip(0, 1)
+        return np.minimum(total.mean(1), 1)
+
+    def _solved(self, levels: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
+        """A mixture's quantile lies among those of its sources. Where only rounding keeps the
+        outermost from bracketing it, the nearer one is the answer."""
+        from scipy.optimize.elementwise import find_root  # a slow import
+
         each = levels[:, None, None]
         z = special.ndtri(each) if self.dof is None else special.stdtrit(self.dof, each)
         points = np.where(self.weights > 0, self.centres + self.scales * z, np.nan)
         if self.box is not None:
-            points = np.dstack(
-                [points, self.box[:, 0] + levels[:, None] * np.ptp(self.box, axis=1)]
-            )
-        return np.array([np.nanmin(points, 2), np.nanmax(points, 2)])
+            points = np.dstack([points, self.box[..., :1] + each * np.diff(self.box)])
+        least, most = np.nanmin(points, (1, 2)), np.nanmax(points, (1, 2))
 
-    def parts(self, count: int) -> list[slice]:
-        """Of so many values, to keep temporaries small."""
-        return pieces((count, self.weights.size), 2**20)
+        def excess(x: NDArray, places: NDArray) -> NDArray:
+            return np.log(self._at(places)._chances(x) + 5e-324) - np.log(levels[places])
 
-
-def mean_chances(laws: Laws, x: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
-    return np.concatenate([[], *(laws.chances(x[p, None]).mean(1) for p in laws.parts(len(x)))])
-
-
-def mean_quantiles(laws: Laws, levels: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
-    """Of the average of the laws."""
-
-    def solve(own: Laws, levels: NDArray) -> NDArray:
-        least, most = own.bracket(levels)
-        return _root(lambda x, _: mean_chances(own, x), least.min(1), most.max(1), levels)
-
-    return np.concatenate(
-        [[], *(_by_nearer_tail(solve, laws, levels[p]) for p in laws.parts(len(levels)))]
-    )
-
-
-def each_quantile(laws: Laws, levels: Float[NDArray, " N"]) -> Float[NDArray, "N S"]:
-    def solve(own: Laws, levels: NDArray) -> NDArray:
-        def chances(x: NDArray, places: Int[NDArray, " n"]) -> NDArray:
-            return take(own, places % len(own.weights)).chances(x[None])[0]
-
-        least, most = own.bracket(levels)
-        targets = levels.repeat(len(own.weights))
-        return _root(chances, least.ravel(), most.ravel(), targets).reshape(least.shape)
-
-    return _by_nearer_tail(solve, laws, levels)
-
-
-def _by_nearer_tail(
-    solve: Callable[[Laws, NDArray], NDArray], laws: Laws, levels: NDArray
-) -> NDArray:
-    is_upper = levels > 0.5
-    lower, upper = solve(laws, levels[~is_upper]), -solve(laws.mirrored(), 1 - levels[is_upper])
-    return np.concatenate([lower, upper])[np.argsort(np.argsort(is_upper, kind="stable"))]
-
-
-def _root(
-    chances: Callable[[NDArray, NDArray], NDArray], least: NDArray, most: NDArray, levels: NDArray
-) -> NDArray:
-    """`chances` takes some values and their places. Where only rounding keeps the ends from
-    bracketing the level, the nearer one is the answer."""
-    from scipy.optimize.elementwise import find_root  # a slow import
-
-    def excess(x: NDArray, places: NDArray) -> NDArray:
-        return np.log(chances(x, places) + 5e-324) - np.log(levels[places])
-
-    result, places = least.copy(), np.flatnonzero((levels > 0) & (least < most))
-    if len(places):
-        found = find_root(excess, (least[places], most[places]), args=(places,))
-        nearer = np.where(abs(found.f_bracket[0]) < abs(found.f_bracket[1]), *found.bracket)
-        result[places] = np.where(found.success, found.x, nearer)
-    return result
+        if len(places := np.flatnonzero((levels > 0) & (least < most))):
+            found = find_root(excess, (least[places], most[places]), args=(places,))
+            nearer = np.where(abs(found.f_bracket[0]) < abs(found.f_bracket[1]), *found.bracket)
+            least[places] = np.where(found.success, found.x, nearer)
+        return np.where(levels > 0, least, -np.inf)

@@ -37,7 +37,7 @@ class Uncertainty(NamedTuple):
         orders = find_orders(
             members.as_measured(run.model), occupied, heights, alike, optimum.parameters
         )
-        return cls(members.of_components(orders).widened(run.redundant))
+        return cls(members.of_components(orders).of_whole_table(run))
 
     @property
     def method(self) -> str:

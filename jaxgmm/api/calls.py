@@ -49,6 +49,7 @@ def fit(
     labels: Any = None,
     errors: Any = None,
     groups: Any = None,
+    transform: Any = None,
     n_init: int | None = None,
     seeding: str = "varied",
     effort: float = 1,
@@ -93,6 +94,10 @@ def fit(
     groups : array of shape (N,), optional
         The sample that each row comes from. Groups share the components, and each has weights of
         its own, drawn around common ones.
+    transform : str, tuple or dict, optional
+        The scale on which to fit all columns, or in a dict some: ``"log"``, ``("log", lower)``,
+        ``"logit"``, ``("logit", lower, upper)``, ``"asinh"`` or ``("asinh", width)``. Parameters,
+        and so `prior`, `fixed` and `reg_covar`, are on that scale; predictions are not.
     n_init : int, optional
         The number of starts that the search tries. By default it takes 32 at a time, fewer for
         costly models, until independent searches agree.
@@ -134,7 +139,9 @@ def fit(
     if init is not None and (n_init not in (None, 1) or seeding != "varied"):
         raise ValueError("init is the one start, so n_init and seeding must be left unset.")
     key = as_key(seed)
-    table = read_training_table(x, sample_weight, labels, options.n_components, errors, groups)
+    table = read_training_table(
+        x, sample_weight, labels, options.n_components, errors, groups, transform
+    )
     run = Run.create(em, options, table, read_dtype(dtype), read_devices(devices))
     fitting = Fitting(run, key, plan, max_iter, tol)
     with showing(progress), run.borrowing_rows():
@@ -161,6 +168,7 @@ def sample(
     labels: Any = None,
     errors: Any = None,
     groups: Any = None,
+    transform: Any = None,
     n_chains: int = 8,
     n_warmup: int | None = None,
     n_draws: int | None = None,
@@ -183,7 +191,7 @@ def sample(
         With a range, the number of components is unknown, and uniform on it.
     x, covariance_type, family, noise, fixed, sample_weight, labels, errors, groups
         As for `fit`, but weights must be whole numbers.
-    seed, dtype, devices, progress
+    transform, seed, dtype, devices, progress
         As for `fit`.
     method : {"blocked", "collapsed", "hmc"}
     prior : Prior or function, optional
@@ -215,7 +223,7 @@ def sample(
     n_chains = as_count(n_chains, "n_chains")
     schedule, is_automatic = read_schedule(n_warmup, n_draws, thin)
     key = as_key(seed)
-    table = read_training_table(x, sample_weight, labels, n_components, errors, groups)
+    table = read_training_table(x, sample_weight, labels, n_components, errors, groups, transform)
     moves = {"step_size": step_size, "n_leapfrog": n_leapfrog, "target_accept": target_accept}
     moves = {name: value for name, value in moves.items() if value is not None}
     run = create_run(
@@ -249,6 +257,7 @@ def sample(
         "x": (table.values, table.names),
         **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
         "groups": (table.extras.get("groups"), repr(np.array(table.groups).tolist())),
+        "transform": table.transform,
         **vars(run.options),
         "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
         "init": init

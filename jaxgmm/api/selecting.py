@@ -36,6 +36,7 @@ def select(
     sample_weight: Any = None,
     errors: Any = None,
     groups: Any = None,
+    transform: Any = None,
     n_init: int | None = None,
     effort: float = 1,
     seed: Any = 0,
@@ -45,7 +46,7 @@ def select(
 
     Parameters
     ----------
-    x, family, noise, prior, sample_weight, errors, groups, effort, seed, progress
+    x, family, noise, prior, sample_weight, errors, groups, transform, effort, seed, progress
         As for `fit` and `sample`. The prior must treat all components alike.
     n_components : iterable of int
         Such as ``range(1, 9)``.
@@ -75,7 +76,7 @@ def select(
     plan = read_policy(effort, n_init)
     key, table = (
         as_key(seed),
-        read_training_table(x, sample_weight, None, counts[-1], errors, groups),
+        read_training_table(x, sample_weight, None, counts[-1], errors, groups, transform),
     )
     table = _evidence_rows(table) if criterion == "evidence" else table.copy()
     # Every model has the largest count's shape, with its spare components switched off.
@@ -112,6 +113,7 @@ def select(
         sample_weight=sample_weight,
         errors=errors,
         groups=groups,
+        transform=transform,
         effort=effort,
         seed=key,
         progress=progress,

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxgmm.data.table import LARGEST_VALUE, Table
-from jaxgmm.numerics.arrays import lift, pieces
+from jaxgmm.numerics.arrays import lift, namespace, pieces
 from jaxgmm.shapes import Array, Bool, Float, NDArray
 
 _LEEWAY = 1e-5
@@ -44,9 +44,9 @@ def with_errors(table: Table, errors: NDArray) -> Table:
     return table.with_extras(errors=errors) if has_any else table
 
 
-def where_observed(errors: Float[NDArray, "N D ..."], observed: Bool[NDArray, "N D"]) -> NDArray:
+def where_observed(errors: Float[Array, "N D ..."], observed: Bool[Array, "N D"]) -> Array:
     """With zeros for whatever stood beside a missing value."""
-    return np.where(observed if errors.ndim == 2 else _pairs(observed), errors, 0)
+    return namespace(observed).where(observed if errors.ndim == 2 else _pairs(observed), errors, 0)
 
 
 def standard_errors(table: Table) -> Float[NDArray, "N D"]:

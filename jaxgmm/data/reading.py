@@ -9,12 +9,10 @@ import numpy as np
 
 from jaxgmm.data.errors import with_errors
 from jaxgmm.data.groups import group_numbers, read_labels, with_groups
+from jaxgmm.data.names import StandIn
 from jaxgmm.data.table import LARGEST_VALUE, Table
-from jaxgmm.shapes import Float, NDArray
-
-
-class StandIn(str):
-    """A label such as "x0" for a column that has no name. Nothing is matched against it."""
+from jaxgmm.data.transforms import read_transform, transformed
+from jaxgmm.shapes import Array, Float, NDArray
 
 
 def read_training_table(
@@ -24,6 +22,7 @@ def read_training_table(
     n_components: int,
     errors: Any = None,
     groups: Any = None,
+    transform: Any = None,
 ) -> Table:
     table = read_table(x)
     _require_same_order(x, errors=errors, groups=groups)
@@ -45,7 +44,7 @@ def read_training_table(
                 f"but row {valid.argmin()} has {known[valid.argmin()]:g}."
             )
         table = table.with_extras(labels=known.astype(np.int32) if (known >= 0).any() else None)
-    return table
+    return transformed(table, read_transform(transform, table.names, table.values.shape[1]))
 
 
 def _per_row(values: Any, name: str, table: Table) -> Float[NDArray, " N"]:
@@ -306,3 +305,18 @@ def _require_finite(table: Table) -> None:
     if np.isinf(value):
         raise ValueError(f"x holds an infinite value in {place}. Use NaN for a missing value.")
     raise ValueError(f"x holds {value:g} in {place}; rescale it to within {LARGEST_VALUE:g}.")
+
+
+def read_traced_rows(x: Any, n_columns: int, errors: Any) -> tuple[Array, dict, tuple[int, ...]]:
+    """Rows with any leading axes, or none, as a table; its extras; and those axes. Values that
+    JAX traces cannot be checked."""
+    x = jnp.asarray(x, float)
+    is_bare = n_columns == 1 and (x.ndim < 2 or x.shape[-1] != 1)
+    if not is_bare and x.shape[-1:] != (n_columns,):
+        raise ValueError(f"x has shape {x.shape}, but the model has {n_columns} columns.")
+    rows, extras = x.reshape(-1, n_columns), {}
+    if errors is not None:
+        errors = jnp.asarray(errors, float)
+        own = (n_columns,) * (1 + (errors.ndim > x.ndim and not is_bare))
+        extras["errors"] = jnp.broadcast_to(errors, x.shape + own[1:]).reshape(-1, *own)
+    return rows, extras, x.shape if is_bare else x.shape[:-1]

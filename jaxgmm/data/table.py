@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class Table:
     """Lay the rows out as if cells were missing, to match other tables that share their program."""
     groups: NDArray | None = None
     """The sorted labels, among which each row's extra gives a position."""
+    transform: Any = None
+    """The `Transform` that gave the values, if they are not the user's own."""
 
     @property
     def weights(self) -> Float[NDArray, " N"] | None:
@@ -81,7 +84,8 @@ class Table:
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
 
     def take(self, rows: Array | slice) -> "Table":
-        return Table(self.values[rows], self.names, take(self.extras, rows), groups=self.groups)
+        values, extras = take((self.values, self.extras), rows)
+        return replace(self, values=values, extras=extras, missing_elsewhere=False)
 
     def of_columns(self, columns: Int[NDArray, " M"]) -> "Table":
         names = self.names and tuple(self.names[j] for j in columns)
@@ -89,7 +93,9 @@ class Table:
             errors = (
                 errors[:, columns] if errors.ndim == 2 else errors[:, columns[:, None], columns]
             )
-        return replace(self.with_extras(errors=errors), values=self.values[:, columns], names=names)
+        transform = self.transform and self.transform.of_columns(columns)
+        own = self.with_extras(errors=errors)
+        return replace(own, values=self.values[:, columns], names=names, transform=transform)
 
     def copy(self) -> "Table":
         """Of the values and errors, which may be the caller's own arrays."""

@@ -86,7 +86,7 @@ def standard_parameters(
     units: Units,
     weights: Float[Array, " K"] | None = None,
     means: Float[Array, "K D"] | None = None,
-    covariances: Float[Array, "K ..."] | None = None,
+    covariances: Float[Array, "#K ..."] | None = None,
 ) -> Parameters:
     """Convert whichever parts are given. Covariances, or their diagonals, must already have
     the structure."""

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import betaln
 
 from jaxgmm.model.conjugate import Conditional
@@ -11,6 +12,7 @@ from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.structures import Structure
+from jaxgmm.model.student_t import StudentT
 from jaxgmm.numerics.special import log_gamma
 from jaxgmm.shapes import Array, Float
 
@@ -57,6 +59,14 @@ def integrate_out(
         log_weights, conditional.mean, model.structure.whitener(conditional.scale)
     )
     return Predictive(parameters, conditional.mean_variance, conditional.dof)
+
+
+def as_student_t(structure: Structure, predictive: Predictive) -> Parameters:
+    """On the host. With diagonal covariances, only each column's own marginal is right."""
+    own = predictive.parameters
+    dof = np.broadcast_to(degrees_of_freedom(structure, predictive), own.log_weights.shape)
+    whitener = own.whitener * structure.expand(np.sqrt(dof / (1 + predictive.mean_variance)))
+    return own._replace(whitener=whitener, family=StudentT(degrees_of_freedom=dof))
 
 
 def degrees_of_freedom(structure: Structure, predictive: Predictive) -> Float[Array, "... G"]:

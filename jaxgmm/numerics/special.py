@@ -23,12 +23,20 @@ _LOG_OVER_EXCESS: list = (
 )
 
 
+@jax.custom_jvp
 def split(x: Float[Array, "..."]) -> tuple[Float[Array, "..."], Int[Array, "..."]]:
     """Positive values as fractions within a factor of root 2 of 1, times powers of 2."""
     whole, shift = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
     bits = lax.bitcast_convert_type(x, whole)
     exponent = (bits - np.sqrt(0.5).astype(x.dtype).view(whole)) >> shift
     return lax.bitcast_convert_type(bits - (exponent << shift), x.dtype), exponent
+
+
+@split.defjvp
+def _split_slope(values: tuple, tangents: tuple) -> tuple:
+    fraction, exponent = split(*values)
+    slopes = tangents[0] * (fraction / values[0]), np.zeros(exponent.shape, jax.dtypes.float0)
+    return (fraction, exponent), slopes
 
 
 def log_of_split(fraction: Float[Array, "..."], exponent: Int[Array, "..."]) -> Float[Array, "..."]:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxgmm.data.reading import StandIn
+from jaxgmm.data.names import StandIn
 from jaxgmm.shapes import NDArray
 
 FORMAT_VERSION = 2

@@ -97,7 +97,7 @@ class Fit(Mixture):
         )
 
         def one(optimum: Optimum, runners_up: tuple[Fit, ...] = ()) -> Fit:
-            ensemble = Ensemble.of_run(run, optimum.parameters).widened(run.redundant)
+            ensemble = Ensemble.of_run(run, optimum.parameters).of_whole_table(run)
             order = usual_order(
                 ensemble.parameters.means[:size], optimum.is_empty[:size], exchangeable
             )
@@ -196,7 +196,7 @@ class Fit(Mixture):
         largest, every = largest_groups(self._fitting().run.table), list(range(self.n_components))
 
         def quantities(each: Ensemble) -> Iterator[Quantity]:
-            yield from component_quantities(each, each.parameters.alive, self.column_labels, every)
+            yield from component_quantities(each, each.parameters.alive, self.fitted_labels, every)
             yield from group_quantities(each, largest, every)
 
         summary = self._summary_of(quantities, method, level, n_replicates, seed, progress)

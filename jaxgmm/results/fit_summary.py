@@ -13,8 +13,8 @@ from jaxgmm.analysis.quantities import Quantity
 from jaxgmm.analysis.uncertainty import Uncertainty
 from jaxgmm.numerics.arrays import take
 from jaxgmm.results import text
-from jaxgmm.results.distribution import read_only
 from jaxgmm.results.mixtures import Mixtures
+from jaxgmm.results.result import read_only
 from jaxgmm.shapes import Float, NDArray
 
 _SHOWN_ROWS = 120

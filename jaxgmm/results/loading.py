@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.table import NEUTRAL_EXTRAS, Table
+from jaxgmm.data.transforms import Transform
 from jaxgmm.kernels.requirements import training_rows
 from jaxgmm.model.covariance_types import read_type
 from jaxgmm.model.options import Options
@@ -59,7 +60,12 @@ def _ensemble(header: dict, tree: dict) -> Ensemble:
         schema.UNITS.restore(tree["units"]),
         schema.PARAMETERS.restore(tree["parameters"]),
         groups=tree.get("group_labels"),
+        transform=_transform(tree),
     )
+
+
+def _transform(tree: dict) -> Transform | None:
+    return schema.TRANSFORM.restore(tree["transform"]) if "transform" in tree else None
 
 
 def _fit(header: dict, tree: dict, columns: tuple[str, ...] | None) -> Fit:
@@ -80,7 +86,9 @@ def _posterior(
     header: dict, tree: dict, names: tuple[str, ...] | None, function: Callable | None
 ) -> Posterior:
     extras = {name: tree[name] for name in NEUTRAL_EXTRAS if name in tree}
-    table = Table(tree["x"], names, extras, groups=tree.get("group_labels"))
+    table = Table(
+        tree["x"], names, extras, groups=tree.get("group_labels"), transform=_transform(tree)
+    )
     method, stored = header["method"], header["options"]
     options = Options(stored["n_components"], covariance_type=stored["covariance_type"])
     model, columns = schema.restore_model(tree["model"], options.structure, table.n_groups)
@@ -91,7 +99,9 @@ def _posterior(
         redundant = schema.REDUNDANT.restore(tree["redundant"])
         rows = rows.of_columns(np.flatnonzero(~redundant.is_dropped))
     facts = header["n_rows"], header["total_weight"], header["dtype"], None, redundant
-    run = Run(sweep, options, model, columns, table, rows, rows, *facts)
+    run = Run(
+        sweep, options, model, columns, table, rows, rows, *facts, header.get("log_jacobian", 0.0)
+    )
     trace = schema.trace_of(method, sweep.state_type, header["thin"]).restore(tree)
     if not trace.n_draws:
         raise ValueError(

@@ -9,9 +9,11 @@ import numpy as np
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data import validation
 from jaxgmm.data.reading import own_names, part_in_column_order, read_names
+from jaxgmm.data.transforms import read_transform
 from jaxgmm.model.parameters import Groups
 from jaxgmm.results import text
-from jaxgmm.results.distribution import Distribution, read_only
+from jaxgmm.results.distribution import Distribution
+from jaxgmm.results.result import read_only
 from jaxgmm.shapes import Bool, NDArray
 
 _SHOWN_COMPONENTS, _SHOWN_COLUMNS = 12, 4
@@ -37,6 +39,8 @@ class Mixture(Distribution):
     columns : sequence of str, optional
         Names by which the columns of a DataFrame are matched; by default those of `means`, if it
         is a DataFrame. Labelled means and covariances are put in this order.
+    transform : optional
+        As for `gm.fit`. The other arguments are then on that scale.
     """
 
     kind = "mixture"
@@ -55,6 +59,7 @@ class Mixture(Distribution):
         noise_weight: Any = None,
         noise_bounds: Any = None,
         columns: Sequence[str] | None = None,
+        transform: Any = None,
     ) -> None:
         spreads = {"covariances": covariances, "variances": variances, "scales": scales}
         given = [name for name, value in spreads.items() if value is not None]
@@ -86,7 +91,10 @@ class Mixture(Distribution):
             "noise_bounds": part_in_column_order(noise_bounds, names, "noise_bounds"),
         }
         values = {name: value for name, value in values.items() if value is not None}
-        super().__init__(Ensemble.from_values(weights / share, means, scales, **values), names)
+        ensemble = Ensemble.from_values(weights / share, means, scales, **values)
+        super().__init__(
+            replace(ensemble, transform=read_transform(transform, names, shape[1])), names
+        )
         # Kept exactly as given, in place of the values that standard units would give back.
         self._given = "variances" if name == "variances" else "scales"
         kept = {"weights": weights, "means": means, self._given: scales}
@@ -102,9 +110,8 @@ class Mixture(Distribution):
         return mixture_of(ensemble, columns)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        if self.groups is not None or (
-            self._given is None and not self._ensemble.structure.is_dense
-        ):
+        is_plain = self.groups is None and self.transform is None
+        if not is_plain or (self._given is None and not self._ensemble.structure.is_dense):
             return super()._contents()
         name = "covariances" if self.family == "gaussian" else "scales"
         name = "variances" if self._given == "variances" else name
@@ -114,7 +121,7 @@ class Mixture(Distribution):
     def _table(self) -> list:
         sds, labels = (
             np.sqrt(self._ensemble.diagonals()),
-            self.column_labels[:_SHOWN_COLUMNS],
+            self.fitted_labels[:_SHOWN_COLUMNS],
         )
         has_tails = self.family != "gaussian"
         rows = [
@@ -173,4 +180,4 @@ def average_of(
         mean = replace(
             mean, parameters=mean.parameters._replace(groups=groups), groups=ensemble.groups
         )
-    return mixture_of(mean, columns)
+    return mixture_of(replace(mean, transform=ensemble.transform), columns)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.analysis import prediction, tails
+from jaxgmm.analysis import prediction
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.validation import as_chances, as_count, as_number
-from jaxgmm.numerics.arrays import take
+from jaxgmm.numerics.arrays import pieces, take
 from jaxgmm.results import text
 from jaxgmm.results.distribution import Distribution
 from jaxgmm.results.mixture import Mixture, mixture_of
@@ -47,11 +47,11 @@ class Mixtures(Distribution):
         -------
         lower, upper : arrays of shape (N,)
         """
-        table = self._read_table(x, errors, groups)
+        table, is_outside = self._read_inside(x, errors, groups)
 
         def densities(part: slice) -> Float[NDArray, "n S"]:
             logs = prediction.member_log_densities(self._ensemble, table.take(part))
-            return np.exp(logs.T, order="C")
+            return np.exp(logs.T, order="C") * ~is_outside[part, None]
 
         return _band(densities, prediction.row_pieces(self._ensemble, len(table.values)), level)
 
@@ -70,9 +70,7 @@ class Mixtures(Distribution):
         -------
         lower, upper : arrays of shape (N,)
         """
-        laws, sign = self._laws(upper)
-        values = sign * self._read_values(x)
-        return _band(lambda part: laws.chances(values[part, None]), laws.parts(len(values)), level)
+        return self._band_of(self._cdf, self._read_values(x), upper, level)
 
     def quantile_band(
         self, q: Any, *, upper: bool = False, level: float = 0.95
@@ -89,11 +87,9 @@ class Mixtures(Distribution):
         -------
         lower, upper : arrays of shape (N,)
         """
-        (laws, sign), chances = self._laws(upper), as_chances(q, "q")
-        if np.isin(chances, [0, 1]).any():
+        if np.isin(chances := as_chances(q, "q"), [0, 1]).any():
             raise ValueError("For a band, q must lie strictly between 0 and 1.")
-        parts = laws.parts(len(chances))
-        return _band(lambda part: sign * tails.each_quantile(laws, chances[part]), parts, level)
+        return self._band_of(self._quantiles, chances, upper, level)
 
     def thinned(self, n_draws: int) -> "Mixtures":
         """At most `n_draws` evenly spread draws, as one chain: for quicker predictions.
@@ -123,6 +119,16 @@ class Mixtures(Distribution):
         """
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
         return [mixture_of(picked.pick(i), self.column_labels) for i in range(picked.size)]
+
+    def _band_of(
+        self, function: Callable, values: Float[NDArray, " N"], upper: bool, level: float
+    ) -> tuple[Float[NDArray, " N"], Float[NDArray, " N"]]:
+        laws, size = self._laws().apart(), self._ensemble.size
+
+        def draws_of(part: slice) -> Float[NDArray, "n S"]:
+            return function(laws, values[part].repeat(size), upper).reshape(-1, size)
+
+        return _band(draws_of, pieces((len(values), size)), level)
 
     def _derived(self, ensemble: Ensemble, columns: tuple[str, ...] | None) -> "Mixtures":
         return Mixtures(ensemble, columns)

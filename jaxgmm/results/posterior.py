@@ -30,9 +30,9 @@ from jaxgmm.kernels.gibbs import Sweep, Transition
 from jaxgmm.numerics.arrays import take
 from jaxgmm.numerics.memory import require_memory
 from jaxgmm.results import arviz_export, schema
-from jaxgmm.results.distribution import read_only
 from jaxgmm.results.mixture import Mixture, average_of, mixture_of
 from jaxgmm.results.mixtures import Mixtures
+from jaxgmm.results.result import read_only
 from jaxgmm.results.summary import (
     Summary,
     describe_counts,
@@ -60,7 +60,7 @@ class Posterior(Mixtures):
 
     def __init__(self, run: Run, trace: Trace) -> None:
         self._narrow = Ensemble.of_run(run, trace.draws.parameters)
-        super().__init__(self._narrow.widened(run.redundant), run.table.names)
+        super().__init__(self._narrow.of_whole_table(run), run.table.names)
         self._run, self._trace, self._predictive = run, trace, trace.draws.predictive
         if run.redundant is not None and self._predictive is not None:
             self._predictive = run.redundant.widen_predictive(run.model.structure, self._predictive)
@@ -186,7 +186,7 @@ class Posterior(Mixtures):
         iterator of Quantity
         """
         shown, largest = self._shown, largest_groups(self._run.table)
-        own = component_quantities(self._aligned, self.occupied, self.column_labels, shown)
+        own = component_quantities(self._aligned, self.occupied, self.fitted_labels, shown)
         if self._run.model.learns_count:
             own = (q if q.component is None else only_where(q, self._is_typical) for q in own)
         return chain(self._label_free, own, group_quantities(self._aligned, largest, shown))
@@ -290,7 +290,7 @@ class Posterior(Mixtures):
             parameters,
             self._trace.draws._replace(log_likelihood=self.log_likelihood),
             self.column_labels,
-            table.values,
+            self._ensemble.in_users_units(table.values),
             pointwise,
             self.groups,
         )
@@ -429,7 +429,7 @@ class Posterior(Mixtures):
             notes.append(
                 describe_prior(run.model, run.columns.units, trace.checkpoint.states.hyper)
             )
-        notes += describe_reading(run, self.column_labels)
+        notes += describe_reading(run, self.fitted_labels)
         return Summary(repr(self), dict(list(rows.items())[len(probes) :]), notes, diagnosis)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -445,7 +445,10 @@ class Posterior(Mixtures):
             "n_rows": run.n_rows,
             "total_weight": float(run.total_weight),
         }
+        if (transform := run.table.transform) is not None:
+            settings["log_jacobian"] = run.log_jacobian
         return settings, {
+            "transform": transform and schema.TRANSFORM.store(transform),
             "x": run.table.values,
             **run.table.extras,
             "group_labels": run.table.groups,

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgmm.data.columns import Columns
 from jaxgmm.data.errors import ErrorSizes
+from jaxgmm.data.transforms import Transform
 from jaxgmm.data.units import Units
 from jaxgmm.kernels.gibbs import Draw, Transition
 from jaxgmm.kernels.marginal.move import Tally
@@ -72,6 +73,8 @@ def _same(*names: str) -> dict[str, Any]:
 
 
 UNITS = Folder(Units, _same("centre", "scale"))
+
+TRANSFORM = Folder(Transform, _same("kinds", "lower", "width"))
 
 
 def _store_family(family: Family) -> dict[str, Any]:

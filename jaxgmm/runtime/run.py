@@ -12,6 +12,7 @@ import numpy as np
 from jaxgmm.data.columns import Columns, describe_columns, on_one_host
 from jaxgmm.data.coreset import coreset_size
 from jaxgmm.data.table import Table
+from jaxgmm.data.transforms import log_jacobian
 from jaxgmm.kernels import requirements
 from jaxgmm.kernels.algorithm import Algorithm
 from jaxgmm.model import given
@@ -46,6 +47,7 @@ class Run:
     dtype: str | None
     devices: tuple[jax.Device, ...] | None
     redundant: Redundant | None
+    log_jacobian: float = 0.0
     n_dead: int = 0
 
     @classmethod
@@ -71,6 +73,7 @@ class Run:
         size = gather(np.array([len(rows.values), rows.total_weight])).sum(0)
         options.require_possible(size.max(), n_columns)
         overview, redundant = rows, None
+        jacobian = float(gather(np.array(log_jacobian(rows))).sum())
         if is_spread:
             rows, overview = join_hosts(
                 rows, coreset_size(options.n_components, structure.width(n_columns))
@@ -85,7 +88,7 @@ class Run:
             rows, overview = narrow, narrow if overview is rows else overview.of_columns(kept)
         model = options.build(columns, overview.labelled)
         requirements.require_model(method, model)
-        facts = int(size[0]), float(size[1]), dtype, devices, redundant
+        facts = int(size[0]), float(size[1]), dtype, devices, redundant, jacobian
         return cls(algorithm, options, model, columns, table, rows, overview, *facts)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,7 +115,10 @@ class Run:
 
     @property
     def log_likelihood_offset(self) -> float:
-        return 0.0 if self.redundant is None else self.redundant.log_likelihood
+        """What no parameter changes: from the transform, and from redundant columns."""
+        return self.log_jacobian + (
+            0.0 if self.redundant is None else self.redundant.log_likelihood
+        )
 
     @property
     def has_enough_weight(self) -> bool:
@@ -130,6 +136,13 @@ class Run:
             raise ValueError(too_little_weight(self.total_weight, purpose))
 
     def read_start(self, start: Any) -> Parameters:
+        if own := getattr(start, "transform", None):
+            labels = (start.columns and self.table.names) or start.column_labels
+            is_alike = len(labels) == self.table.values.shape[1]  # or `read_start` says so
+            if is_alike and own != (
+                self.table.transform and self.table.transform.described(labels)
+            ):
+                raise ValueError(f"init is on another scale than x; pass transform={own}.")
         is_kept = None if self.redundant is None else ~self.redundant.is_dropped
         return given.read_start(start, self.model, self.columns.units, self.table.names, is_kept)
 
