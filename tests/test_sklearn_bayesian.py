@@ -23,6 +23,8 @@ def both(**options):
 def assert_same(ours, theirs, x):
     for name, value in vars(theirs).items():
         if name.endswith("_"):
+            if name.startswith("lower_bound"):  # theirs has a spare axis for tied covariances
+                value = np.reshape(value, np.shape(getattr(ours, name)))
             assert np.shape(getattr(ours, name)) == np.shape(value), name
             np.testing.assert_allclose(getattr(ours, name), value, 1e-6, 1e-9, err_msg=name)
     np.testing.assert_allclose(ours.score_samples(x), theirs.score_samples(x), 1e-6, 1e-6)
