@@ -71,3 +71,54 @@ def test_contours_enclose_the_components_and_not_the_noise():
     ax = drawn(gm.plot.density(model, ax=Figure().subplots()))
     radii = [np.hypot(*path.vertices.T).mean() for path in ax.collections[-1].get_paths()]
     np.testing.assert_allclose(radii, np.sqrt(-2 * np.log([0.01, 0.1, 0.3, 0.6])), rtol=0.05)
+
+
+def test_legends_give_each_component_and_its_weight(post):
+    ax = gm.plot.clusters(post.marginal([0, 1]), FRAME, ax=Figure().subplots())
+    assert [entry.get_text() for entry in ax.get_legend().get_texts()] == ["0 (50%)", "1 (50%)"]
+    assert len(gm.plot.pairs(post, fig=Figure()).legends[0].get_texts()) == 2
+
+
+def test_profiles_show_means_and_intervals(post):
+    fit = gm.fit(FRAME, 2)
+    ends = {
+        post: np.quantile(post.means[..., 1, :], [0.025, 0.975], (0, 1)),
+        fit: fit.means[1] + np.array([[-1.96], [1.96]]) * fit.standard_errors().means[1],
+    }
+    for model, expected in ends.items():
+        ax = drawn(gm.plot.profiles(model, ax=Figure().subplots(), standardise=False))
+        bars = np.array(ax.collections[1].get_segments())[..., 0]
+        np.testing.assert_allclose(bars.T, expected, atol=1e-4)
+    rare = gm.Mixture([0.999, 0.001], [[0, 0], [0, 1]], np.diag([1, 100]))
+    ax = gm.plot.profiles(rare, [1], ax=Figure().subplots())
+    assert ax.lines[-1].get_xdata() == pytest.approx(0.1, abs=1e-3)
+
+
+def test_uncertainty_stacks_each_rows_memberships():
+    model = gm.Mixture([0.5, 0.5], [-1, 1], [1, 1])
+    ax = drawn(gm.plot.uncertainty(model, [0.5, -9, 9], ax=Figure().subplots()))
+    tops, _, bottoms = ax.patches[1].get_data()
+    np.testing.assert_allclose(tops - bottoms, [0, 1, 1 / (1 + np.exp(-1))], atol=1e-6)
+    assert not bottoms[1:].any()
+
+
+def test_the_predictive_check_covers_a_true_model_and_not_a_wrong_one():
+    true = gm.Mixture([0.5, 0.5], [-2, 2], [1, 1])
+    x = true.simulate(3000, seed=0).round(1)
+
+    def share_covered(model):
+        (ax,) = drawn(gm.plot.predictive_check(model, x, fig=Figure())).axes
+        (high, _, low), observed = ax.patches[0].get_data(), ax.lines[0].get_ydata()
+        return np.mean((low <= observed) & (observed <= high))
+
+    assert share_covered(true) > 0.85 and share_covered(gm.Mixture([1], [0], [5])) < 0.4
+
+
+def test_transformed_columns_are_drawn_on_the_fitted_scale_and_one_density_in_the_users():
+    model = gm.Mixture([1], [[0, 0]], np.eye(2), columns=["a", "b"], transform={"a": "log"})
+    x = model.simulate(50, seed=0)
+    ax = drawn(gm.plot.clusters(model, x, ax=Figure().subplots()))
+    np.testing.assert_allclose(ax.collections[0].get_offsets()[:, 0], np.log(x[:, 0]))
+    assert ax.get_xlabel() == "log(a)"
+    ax = drawn(gm.plot.density(model.marginal("a"), x[:, 0], ax=Figure().subplots()))
+    assert (ax.get_xlabel(), ax.get_xlim()[0]) == ("a", 0)

@@ -81,7 +81,9 @@ class Transform(NamedTuple):
 
     def labelled(self, labels: tuple[str, ...]) -> tuple[str, ...]:
         each = zip(labels, self.kinds.tolist(), strict=True)
-        return tuple(f"{KINDS[kind]}({label})" if kind else label for label, kind in each)
+        return tuple(
+            type(label)(f"{KINDS[kind]}({label})") if kind else label for label, kind in each
+        )
 
 
 def read_transform(given: Any, names: tuple[str, ...] | None, n_columns: int) -> Transform | None:

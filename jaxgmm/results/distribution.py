@@ -9,7 +9,6 @@ import numpy as np
 from jaxgmm.analysis import subspaces
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.tails import Laws
-from jaxgmm.data.names import find_columns
 from jaxgmm.data.reading import own_names, read_new_rows
 from jaxgmm.data.validation import as_chances, as_count, as_floats, as_key
 from jaxgmm.model.predictive import Predictive, as_student_t
@@ -110,6 +109,18 @@ class Distribution(Predictions):
         (number,) = self.group_numbers([label])
         return self._derived(self._aligned.of_group(number), self.column_labels)
 
+    def on_fitted_scale(self) -> Any:
+        """The model of the transformed values, which its parameters describe.
+
+        Returns
+        -------
+        Mixture, or for a posterior Mixtures
+            With `fitted_labels` for its columns, and no transform.
+        """
+        if self.transform is None:
+            return self
+        return self._derived(replace(self._aligned, transform=None), self.fitted_labels)
+
     def marginal(self, columns: int | str | Sequence[int | str]) -> Any:
         """The model of some columns alone, given by position or name.
 
@@ -121,7 +132,7 @@ class Distribution(Predictions):
         -------
         Mixture, or for a posterior Mixtures
         """
-        chosen = self._positions(columns)
+        chosen = self.column_numbers(columns)
         if not chosen:
             raise ValueError("marginal needs at least one column.")
         return self._derive(subspaces.marginal(self._aligned, chosen), chosen)
@@ -140,7 +151,7 @@ class Distribution(Predictions):
         """
         if not hasattr(given, "keys"):
             raise TypeError("conditional takes a dict such as {column: value}.")
-        known = self._positions(list(given.keys()))
+        known = self.column_numbers(list(given.keys()))
         values = as_floats([given[column] for column in given.keys()], "Each given value")  # noqa: SIM118
         if not 0 < len(known) < self.n_features or values.ndim != 1:
             raise ValueError("Give one number each for at least one column, but not for all.")
@@ -173,7 +184,7 @@ class Distribution(Predictions):
         >>> line.regress([0, 1, 2], "b").mean().round(2)
         array([0. , 0.8, 1.6])
         """
-        chosen = self._positions(columns)
+        chosen = self.column_numbers(columns)
         rest = np.setdiff1d(range(self.n_features), chosen).tolist()
         if not chosen or not rest:
             raise ValueError("Choose at least one column, but not all.")
@@ -242,9 +253,3 @@ class Distribution(Predictions):
 
     def _derive(self, ensemble: Ensemble, positions: list[int]) -> "Distribution":
         return self._derived(ensemble, tuple(map(self.column_labels.__getitem__, positions)))
-
-    def _positions(self, columns: Any) -> list[int]:
-        listed = (
-            [columns] if isinstance(columns, str) or not np.iterable(columns) else list(columns)
-        )
-        return find_columns(listed, self.column_labels)

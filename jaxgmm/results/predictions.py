@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxgmm.analysis import imputation, outliers, prediction, traced
 from jaxgmm.data.reading import (
-    read_new_rows,
     read_new_table,
     read_traced_rows,
     write_filled,
@@ -158,9 +157,20 @@ class Predictions(Result):
             raise TypeError("denoise needs the errors of x.")
         return self._filled(x, errors, groups, True, n_draws, seed)
 
-    def read_rows(self, x: Any) -> Float[NDArray, "N D"]:
-        """`x` as an array with the model's columns, in their order."""
-        return read_new_rows(x, self.n_features, self.columns)
+    def read_rows(self, x: Any, *, on_fitted_scale: bool = False) -> Float[NDArray, "N D"]:
+        """Rows as an array with the model's columns, in their order.
+
+        Parameters
+        ----------
+        x : array, list, DataFrame or Series
+        on_fitted_scale : bool
+            Apply the model's `transform`.
+
+        Returns
+        -------
+        array of shape (N, D)
+        """
+        return (self._read_table if on_fitted_scale else self._read_given)(x, None, None).values
 
     def traced_log_density(self, x: Any, errors: Any = None, groups: Any = None) -> Array:
         """`log_density` in JAX, whether or not `x` is being traced."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.data.groups import group_numbers, read_labels
-from jaxgmm.data.names import StandIn, labels_of
+from jaxgmm.data.names import StandIn, find_columns, labels_of
 from jaxgmm.data.reading import read_names
 from jaxgmm.model.families import family_name
 from jaxgmm.model.parameters import covariances_of
@@ -171,6 +171,11 @@ class Result:
         settings, arrays = self._contents()
         names = {"columns": self.columns or self._stand_ins, "named": self.columns is not None}
         return {"kind": self.kind, **names, **settings}, arrays
+
+    def column_numbers(self, columns: Any) -> list[int]:
+        """The positions of columns that are given by name or position."""
+        is_one = isinstance(columns, str) or not np.iterable(columns)
+        return find_columns([columns] if is_one else list(columns), self.column_labels)
 
     def group_numbers(self, labels: Any) -> list[int]:
         """The positions of these labels in `groups`. None asks for all."""
