@@ -35,6 +35,10 @@ def means_only(
     -------
     function
         For `prior`.
+
+    Examples
+    --------
+    >>> prior = gm.hmc.means_only([[0, 0], [4, 4]])  # for gm.sample(..., method="hmc")
     """
     centres, weights, covariances = _read(prior_means, weights, covariances, "covariances")
     validation.require_positive(
@@ -69,6 +73,10 @@ def wishart_covariances(
     -------
     function
         For `prior`.
+
+    Examples
+    --------
+    >>> prior = gm.hmc.wishart_covariances([[0, 0], [4, 4]], dof=4)
     """
     centres, weights, scale = _read(prior_means, weights, scale, "scale")
     n_columns = centres.shape[1]

@@ -107,6 +107,7 @@ class Classification(NamedTuple):
     def of(
         cls, memberships: Float[NDArray, "N sources"], weights: Float[NDArray, " N"]
     ) -> "Classification":
+        """:meta private:"""
         labels, size = memberships.argmax(1), memberships.shape[1]
         counts = np.bincount(labels, weights, size)
         sums = np.transpose([np.bincount(labels, weights * own, size) for own in memberships.T])

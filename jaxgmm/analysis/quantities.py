@@ -16,6 +16,8 @@ _MOST_GROUPS = 12
 
 
 class Quantity(NamedTuple):
+    """A number in each draw of each chain."""
+
     name: str
     draws: Float[NDArray, "C S"]
     component: int | None = None

@@ -18,6 +18,7 @@ from jaxgmm.data.patterns import Pattern
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, usual_promotion
+from jaxgmm.numerics.batching import any_in_batch
 from jaxgmm.rows.arithmetic import CENTRED
 from jaxgmm.shapes import Array, Bool, Float, PyTree
 
@@ -82,16 +83,7 @@ def _over_members(
         with hardware.tracing_for(hardware.traced()._replace(is_accelerator=True)):
             return total_of(block._replace(pattern=_pattern(is_missing)))
 
-    return lax.cond(_any(is_missing), with_missing, total_of, block)
-
-
-@jax.custom_batching.custom_vmap
-def _any(flags: Array) -> Array:
-    """Over the axes of `vmap` too, where a flag for each row would run both sides of a branch."""
-    return flags.any()
-
-
-_any.def_vmap(lambda _, __, flags: (_any(flags), False))
+    return lax.cond(any_in_batch(is_missing.any()), with_missing, total_of, block)
 
 
 def _pattern(is_missing: Bool[Array, "D N"]) -> Pattern:

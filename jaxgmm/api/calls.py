@@ -122,6 +122,11 @@ def fit(
     Returns
     -------
     Fit
+
+    Examples
+    --------
+    >>> gm.fit(x, 2).weights.round(2)
+    array([0.5, 0.5])
     """
     max_iter, tol = read_stopping(max_iter, tol)
     # From the user's own start, or for a set number of steps, the steps are the textbook's.
@@ -216,6 +221,11 @@ def sample(
     Returns
     -------
     Posterior
+
+    Examples
+    --------
+    >>> gm.sample(x, 2, n_draws=100).means.shape
+    (8, 100, 2, 2)
     """
     n_components, counts = read_counts(n_components)
     if counts and (init is not None or labels is not None):

@@ -58,8 +58,7 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Options):
-    """A model with an algorithm. It takes `n_components`, and `covariance_type`, `family`, `noise`,
-    `prior` and `fixed` as `gm.fit` does."""
+    """A model with an algorithm."""
 
     algorithm: ClassVar[Algorithm]
 
@@ -87,6 +86,10 @@ class Kernel(Options):
         -------
         Prepared
             A pytree, for `init`, `step` and `unpack`.
+
+        Examples
+        --------
+        >>> data = gm.BlockedGibbs(2).prepare(x, n_chains=16)
         """
         require_unforked()
         if isinstance(x, Prepared):
@@ -121,6 +124,11 @@ class Kernel(Options):
         Returns
         -------
         state
+
+        Examples
+        --------
+        >>> kernel, key = gm.EM(2), jax.random.key(0)
+        >>> state = kernel.init(key, x, start=model)
         """
         data = self.prepare(data)
         target, names = self._target(data), data.origin.names
@@ -146,6 +154,14 @@ class Kernel(Options):
         state
         info : Info
             The `parameters` that were scored, with their `log_likelihood` and `counts`.
+
+        Examples
+        --------
+        >>> kernel, key = gm.EM(2), jax.random.key(0)
+        >>> data = kernel.prepare(x)
+        >>> state, info = jax.jit(kernel.step)(key, kernel.init(key, data, model), data)
+        >>> info.counts.round()
+        Array([50., 50.], dtype=float32)
         """
         data = self.prepare(data)
         target = self._target(data)
@@ -171,6 +187,13 @@ class Kernel(Options):
         Returns
         -------
         weights, means, covariances
+
+        Examples
+        --------
+        >>> kernel, key = gm.EM(2), jax.random.key(0)
+        >>> weights, means, covariances = kernel.unpack(kernel.init(key, x, model).parameters, x)
+        >>> means.shape
+        (2, 2)
         """
         units, family = self.prepare(data).target.data.columns.units, parameters.family
         covariances = covariances_of(
@@ -219,18 +242,38 @@ class EM(Kernel):
     """EM: maximum likelihood, or MAP when given a `prior`. `step` ignores its key.
 
     A run whose covariance collapses stops there, with ``state.status == Status.SINGULAR``.
+
+    Parameters
+    ----------
+    n_components : int
+    covariance_type, family, noise, prior, fixed
+        As for `gm.fit`.
     """
 
     algorithm = EMStep()
 
 
 class BlockedGibbs(Kernel):
-    """Blocked Gibbs: all labels given the parameters, then the parameters given the labels."""
+    """Blocked Gibbs: all labels given the parameters, then the parameters given the labels.
+
+    Parameters
+    ----------
+    n_components : int
+    covariance_type, family, noise, prior, fixed
+        As for `gm.sample`.
+    """
 
     algorithm = BlockedSweep()
 
 
 class CollapsedGibbs(Kernel):
-    """Collapsed Gibbs: each label given all the others, with the parameters integrated out."""
+    """Collapsed Gibbs: each label given all the others, with the parameters integrated out.
+
+    Parameters
+    ----------
+    n_components : int
+    covariance_type, prior, fixed
+        As for `gm.sample`.
+    """
 
     algorithm = CollapsedSweep()

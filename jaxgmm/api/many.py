@@ -53,6 +53,11 @@ def fit_many(
     -------
     list of Fit
         Each is the answer that `fit` would give its data set alone.
+
+    Examples
+    --------
+    >>> [each.n_rows for each in gm.fit_many([x, x[::2]], 2)]
+    [100.0, 50.0]
     """
     max_iter, tol = read_stopping(max_iter, tol)
     plan, key = read_policy(effort, n_init), as_key(seed)
@@ -107,6 +112,11 @@ def sample_many(
     Returns
     -------
     list of Posterior
+
+    Examples
+    --------
+    >>> [each.n_draws for each in gm.sample_many([x, x[::2]], 2, n_draws=100)]
+    [100, 100]
     """
     most, counts = read_counts(n_components)
     options = Options(

@@ -35,7 +35,6 @@ class RatioTest:
     ----------
     statistic : float
         Twice the log-likelihood that one more component gains, and at least 0.
-    p_value : float
     replicates : array of shape (n_replicates,)
         The statistic of each table that was simulated from `null`.
     null, alternative : Fit
@@ -48,6 +47,7 @@ class RatioTest:
 
     @property
     def p_value(self) -> float:
+        """The share of the replicates, and of the data themselves, that reach the statistic."""
         return float(np.mean(np.r_[self.replicates, np.inf] >= self.statistic))
 
     def __repr__(self) -> str:
@@ -89,6 +89,11 @@ def likelihood_ratio_test(
     Returns
     -------
     RatioTest
+
+    Examples
+    --------
+    >>> gm.likelihood_ratio_test(x, 1, n_replicates=19).p_value
+    0.05
     """
     count, n_replicates = (
         as_count(n_components, "n_components"),

@@ -62,6 +62,12 @@ def select(
     Returns
     -------
     Selection
+
+    Examples
+    --------
+    >>> result = gm.select(x, [1, 2], covariance_type="full")
+    >>> result.n_components
+    2
     """
     as_choice(criterion, "criterion", CRITERIA)
     if not (counts := read_counts(n_components)[1]):
@@ -145,6 +151,11 @@ def evidence(
     Returns
     -------
     log_evidence, standard_error : float
+
+    Examples
+    --------
+    >>> gm.evidence(x, 2).standard_error < 0.5
+    True
     """
     options = Options(
         n_components, covariance_type=covariance_type, prior=Prior() if prior is None else prior

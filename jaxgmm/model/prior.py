@@ -35,6 +35,10 @@ class Prior:
     mean_covariance : float or array of shape (D,) or (D, D), optional
         In place of `mean_precision`: ``mu_k ~ Normal(mean, mean_covariance)``, independent of
         ``Sigma_k``. Only blocked Gibbs takes it.
+
+    Examples
+    --------
+    >>> sparse = gm.Prior(concentration=0.01)  # spare components empty themselves
     """
 
     concentration: Any = 1.0
@@ -68,10 +72,14 @@ class Prior:
 
     @property
     def has_independent_means(self) -> bool:
+        """Whether a component's mean is independent of its covariance."""
         return self.mean_covariance is not None
 
     def for_columns(self, names: tuple[str, ...] | None) -> "Prior":
-        """With a mean or matrix that came as a pandas object put in the order of these names."""
+        """With a mean or matrix that came as a pandas object put in the order of these names.
+
+        :meta private:
+        """
         ordered = {
             field: np.asarray(in_column_order(value, names, f"The prior's {field}"))
             for field, value in vars(self)["_labelled"].items()
@@ -94,6 +102,11 @@ class Prior:
         Returns
         -------
         Prior
+
+        Examples
+        --------
+        >>> gm.Prior.normal_gamma(m=0, kappa=0.01, a=2, b=1).dof
+        4.0
         """
         rate = b if hasattr(b, "iloc") else as_floats(b, "b")
         return cls(concentration, m, kappa, 2 * as_floats(a, "a"), 2 * rate)
@@ -113,6 +126,11 @@ class Prior:
         Returns
         -------
         Prior
+
+        Examples
+        --------
+        >>> gm.Prior.richardson_green().has_independent_means
+        True
         """
         return RichardsonGreen(concentration)
 

@@ -34,6 +34,10 @@ def trace(
     Returns
     -------
     Figure
+
+    Examples
+    --------
+    >>> fig = gm.plot.trace(post, ["weight[0]"])
     """
     if names is None:
         shown = list(
@@ -84,6 +88,10 @@ def coclustering(post: Posterior, *, ax: Axes | None = None, n_rows: int = 500) 
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.coclustering(post)
     """
     ax, labels = ax or new_axes(), post.partition()
     order = np.argsort(labels, kind="stable")[:: -(-len(labels) // n_rows)]
@@ -109,6 +117,10 @@ def n_components(post: Posterior, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.n_components(post)
     """
     ax = ax or new_axes()
     counts = {"components": post.n_components_drawn, "clusters, which hold rows": post.n_occupied}

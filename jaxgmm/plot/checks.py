@@ -52,6 +52,10 @@ def predictive_check(
     Returns
     -------
     Figure
+
+    Examples
+    --------
+    >>> fig = gm.plot.predictive_check(post, x)
     """
     if (size := model.n_features) > _MOST_PANELS:
         raise ValueError(
@@ -113,6 +117,10 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.selection(gm.select(x, [1, 2], covariance_type="full"))
     """
     ax = ax or new_axes()
     names = list(dict.fromkeys(c.covariance_type for c in result.candidates))

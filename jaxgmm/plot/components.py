@@ -55,6 +55,10 @@ def profiles(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.profiles(post)
     """
     chosen = model.column_numbers(range(model.n_features) if columns is None else columns)
     level = None if level is None else as_number(level, "level", 0, 1)
@@ -76,11 +80,9 @@ def profiles(
     marks, keys = component_keys(model, shown)
     add_legend(ax, marks[: len(shown)], keys[: len(shown)], title="component")
     name = "standardised mean" if standardise else "mean"
-    name_axes(
-        ax,
-        f"{name}, with {100 * level:g}% interval" if level and np.ptp(ends, 0).any() else name,
-        "",
-    )
+    if level and np.ptp(ends, 0).any():
+        name += f", with {100 * level:g}% interval"
+    name_axes(ax, name, "")
     return ax
 
 
@@ -121,6 +123,10 @@ def uncertainty(model: Distribution, x: Any, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.uncertainty(fit, x)
     """
     shares = lighter(model).predict_proba(some_rows(model, x, on_fitted_scale=False))
     shares = shares[np.lexsort([-shares.max(1), shares.argmax(1)])]
@@ -156,6 +162,10 @@ def group_weights(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.group_weights(gm.fit(x, 2, groups=["u"] * 60 + ["v"] * 40))
     """
     numbers, model = model.group_numbers(groups), lighter(model)
     level, ax = as_number(level, "level", 0, 1), ax or new_axes()

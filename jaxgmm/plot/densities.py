@@ -57,6 +57,10 @@ def density(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.density(post.marginal(0), x[:, 0])
     """
     if model.n_features > 2:
         raise ValueError(
@@ -129,6 +133,10 @@ def clusters(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> ax = gm.plot.clusters(post, x)
     """
     if model.n_features != 2:
         raise ValueError("clusters draws two columns; use plot.pairs, or model.marginal(columns).")
@@ -154,6 +162,10 @@ def pairs(model: Distribution, x: Any = None, *, fig: Figure | None = None) -> F
     Returns
     -------
     Figure
+
+    Examples
+    --------
+    >>> fig = gm.plot.pairs(fit, x)
     """
     size = model.n_features
     if size > _MOST_PAIRS:

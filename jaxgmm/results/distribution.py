@@ -75,6 +75,11 @@ class Distribution(Predictions):
         Returns
         -------
         array of shape (n, D)
+
+        Examples
+        --------
+        >>> model.simulate(10, seed=0).shape
+        (10, 2)
         """
         return self._simulate(self._ensemble, n, seed)[0]
 
@@ -92,6 +97,12 @@ class Distribution(Predictions):
         -------
         rows : array of shape (n, D)
         labels : array of shape (n,)
+
+        Examples
+        --------
+        >>> rows, labels = model.simulate_labelled(100, seed=0)
+        >>> rows[labels == 1].mean(0).round()
+        array([5., 5.])
         """
         return self._simulate(self._aligned, n, seed)
 
@@ -105,6 +116,12 @@ class Distribution(Predictions):
         Returns
         -------
         Mixture, or for a posterior Mixtures
+
+        Examples
+        --------
+        >>> grouped = gm.fit(x, 2, groups=["u"] * 60 + ["v"] * 40)
+        >>> grouped.for_group("u").weights.round(1)
+        array([0.8, 0.2])
         """
         (number,) = self.group_numbers([label])
         return self._derived(self._aligned.of_group(number), self.column_labels)
@@ -116,6 +133,12 @@ class Distribution(Predictions):
         -------
         Mixture, or for a posterior Mixtures
             With `fitted_labels` for its columns, and no transform.
+
+        Examples
+        --------
+        >>> prices = gm.Mixture([1], [0], [1], columns=["price"], transform="log")
+        >>> prices.on_fitted_scale().columns
+        ('log(price)',)
         """
         if self.transform is None:
             return self
@@ -131,6 +154,12 @@ class Distribution(Predictions):
         Returns
         -------
         Mixture, or for a posterior Mixtures
+
+        Examples
+        --------
+        >>> model.marginal(0).means
+        array([[0.],
+               [5.]])
         """
         chosen = self.column_numbers(columns)
         if not chosen:
@@ -148,6 +177,11 @@ class Distribution(Predictions):
         Returns
         -------
         Mixture, or for a posterior Mixtures
+
+        Examples
+        --------
+        >>> model.conditional({0: 3}).weights.round(2)
+        array([0.08, 0.92])
         """
         if not hasattr(given, "keys"):
             raise TypeError("conditional takes a dict such as {column: value}.")

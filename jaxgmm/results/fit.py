@@ -47,8 +47,11 @@ class Fit(Mixture):
         prior density up to a constant.
     n_restarts : int
         How many restarts reached this optimum.
-    optima : list of Fit
-        This one, then the other sound optima that were found, by their objective.
+    converged : bool
+    n_parameters, n_rows
+        As BIC counts them.
+    covariance_type : str
+    columns : tuple of str, or None
     """
 
     kind = "fit"
@@ -86,6 +89,7 @@ class Fit(Mixture):
     def from_optima(
         cls, fitting: Fitting, optima: list[Optimum], keeps_order: bool = False
     ) -> "Fit":
+        """:meta private:"""
         run, fitting = fitting.run, replace(fitting, needs_bound=False, searches=None, hint=None)
         size, offset, exchangeable = run.n_alive, run.log_likelihood_offset, run.model.exchangeable
         exchangeable = (
@@ -129,10 +133,12 @@ class Fit(Mixture):
 
     @property
     def optima(self) -> list["Fit"]:
+        """This fit, then the other sound optima that were found, by their objective."""
         return [self, *self._runners_up]
 
     @property
     def n_iter(self) -> int:
+        """The number of EM steps in `history`."""
         return len(self.history) - 1
 
     @property
@@ -168,6 +174,11 @@ class Fit(Mixture):
         Returns
         -------
         StandardErrors
+
+        Examples
+        --------
+        >>> fit.standard_errors().weights.round(2)
+        array([0.05, 0.05])
         """
         with showing(progress):
             return StandardErrors(self._uncertainty(method, n_replicates, seed))
@@ -192,6 +203,11 @@ class Fit(Mixture):
         Returns
         -------
         FitSummary
+
+        Examples
+        --------
+        >>> round(fit.summary()["weight[0]"].upper, 1)
+        0.6
         """
         largest, every = largest_groups(self._fitting().run.table), list(range(self.n_components))
 
@@ -219,6 +235,12 @@ class Fit(Mixture):
         Returns
         -------
         FitSummary
+
+        Examples
+        --------
+        >>> grouped = gm.fit(x, 2, groups=["u"] * 60 + ["v"] * 40)
+        >>> len(grouped.group_summary("u", n_replicates=50))
+        2
         """
         numbers, every = self.group_numbers(groups), range(self.n_components)
         return self._summary_of(lambda each: group_quantities(each, numbers, every), **options)
@@ -235,6 +257,13 @@ class Fit(Mixture):
         Returns
         -------
         FitSummary
+
+        Examples
+        --------
+        >>> grouped = gm.fit(x, 2, groups=["u"] * 60 + ["v"] * 40)
+        >>> gaps = grouped.group_difference("u", "v", n_replicates=50)
+        >>> gaps.to_frame().estimate.round(1).tolist()
+        [0.8, -0.8]
         """
         numbers, every = self.group_numbers([first, second]), range(self.n_components)
         return self._summary_of(lambda each: group_differences(each, numbers, every), **options)
@@ -272,6 +301,11 @@ class Fit(Mixture):
         Returns
         -------
         Merging
+
+        Examples
+        --------
+        >>> fit.merge_components().clusters[1]
+        ((0, 1),)
         """
         table = self._fitting().run.table if x is None else self._read_table(x, errors, groups)
         with showing():

@@ -28,8 +28,7 @@ class StandardErrors:
     Attributes
     ----------
     method : {"information", "bootstrap"}
-    weights, means, covariances, variances, scales, degrees_of_freedom, noise_weight : array
-    group_weights : array or None
+    weights, means : array
     """
 
     def __init__(self, uncertainty: Uncertainty) -> None:
@@ -38,26 +37,32 @@ class StandardErrors:
 
     @cached_property
     def covariances(self) -> Float[NDArray, "K D D"]:
+        """Of shape (K, D, D)."""
         return self._of("covariances")
 
     @cached_property
     def variances(self) -> Float[NDArray, "K D"]:
+        """Of shape (K, D)."""
         return self._of("variances")
 
     @cached_property
     def scales(self) -> Float[NDArray, "K D D"]:
+        """Of shape (K, D, D)."""
         return self._of("scales")
 
     @cached_property
     def degrees_of_freedom(self) -> Float[NDArray, " K"]:
+        """Of shape (K,), for Student-t components."""
         return self._of("degrees_of_freedom")
 
     @cached_property
     def noise_weight(self) -> float:
+        """0 without noise."""
         return float(self._of("noise_weight"))
 
     @cached_property
     def group_weights(self) -> Float[NDArray, "groups K"] | None:
+        """Of shape (groups, K), or None without groups."""
         return None if self._uncertainty.members.groups is None else self._of("group_weights")
 
     def __repr__(self) -> str:
@@ -70,6 +75,8 @@ class StandardErrors:
 
 
 class Estimate(NamedTuple):
+    """One quantity in a `FitSummary`, with the ends of its interval."""
+
     estimate: float
     standard_error: float
     lower: float
@@ -78,7 +85,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class FitSummary(Mapping[str, Estimate]):
-    """Print it, or look a row up by name, as in ``summary["weight[0]"].standard_error``."""
+    """A fit as a table. Look a row up by name, as in ``summary["weight[0]"].standard_error``."""
 
     title: str
     rows: dict[str, Estimate]
@@ -97,7 +104,17 @@ class FitSummary(Mapping[str, Estimate]):
         return len(self.rows)
 
     def to_frame(self) -> Any:
-        """The estimates as a DataFrame, indexed by name. It needs pandas."""
+        """The estimates as a DataFrame, indexed by name. It needs pandas.
+
+        Returns
+        -------
+        DataFrame
+
+        Examples
+        --------
+        >>> list(fit.summary().to_frame())
+        ['estimate', 'standard_error', 'lower', 'upper']
+        """
         import pandas as pd
 
         return pd.DataFrame(self.rows.values(), list(self.rows), list(Estimate._fields))

@@ -34,6 +34,12 @@ def load(path: str | PathLike, *, prior: Callable | None = None) -> Any:
     Returns
     -------
     Mixture, Mixtures, Fit or Posterior
+
+    Examples
+    --------
+    >>> fit.save("fit.npz")
+    >>> gm.load("fit.npz").bic == fit.bic
+    True
     """
     header, tree = archive.read(path)
     if prior is not None and not header.get("prior_is_function"):

@@ -43,6 +43,11 @@ class Merging:
         Returns
         -------
         array of shape (N, n_clusters), or (N, n_clusters + 1) with noise
+
+        Examples
+        --------
+        >>> fit.merge_components().predict_proba(x, n_clusters=1).shape
+        (100, 1)
         """
         n_clusters, most = as_count(n_clusters, "n_clusters"), self._model.n_components
         if n_clusters > most:
@@ -64,6 +69,11 @@ class Merging:
         Returns
         -------
         array of shape (N,)
+
+        Examples
+        --------
+        >>> np.bincount(fit.merge_components().predict(x, n_clusters=2))
+        array([50, 50])
         """
         labels = self.predict_proba(x, n_clusters, **extras).argmax(1)
         return np.where(labels < n_clusters, labels, -1)

@@ -41,6 +41,12 @@ class Mixture(Distribution):
         is a DataFrame. Labelled means and covariances are put in this order.
     transform : optional
         As for `gm.fit`. The other arguments are then on that scale.
+
+    Examples
+    --------
+    >>> two = gm.Mixture([0.3, 0.7], [0, 5], [1, 4], columns=["height"])
+    >>> two.predict([-1, 4])
+    array([0, 1])
     """
 
     kind = "mixture"

@@ -24,10 +24,12 @@ class Mixtures(Distribution):
 
     @property
     def n_chains(self) -> int:
+        """The length of the first axis of each parameter."""
         return self._ensemble.shape[0]
 
     @property
     def n_draws(self) -> int:
+        """The draws in each chain."""
         return self._ensemble.shape[1]
 
     def density_band(
@@ -46,6 +48,12 @@ class Mixtures(Distribution):
         Returns
         -------
         lower, upper : arrays of shape (N,)
+
+        Examples
+        --------
+        >>> lower, upper = post.density_band(x)
+        >>> upper.shape
+        (100,)
         """
         table, is_outside = self._read_inside(x, errors, groups)
 
@@ -69,6 +77,12 @@ class Mixtures(Distribution):
         Returns
         -------
         lower, upper : arrays of shape (N,)
+
+        Examples
+        --------
+        >>> np.round(post.marginal(0).cdf_band(2.5), 1)
+        array([[0.4],
+               [0.6]])
         """
         return self._band_of(self._cdf, self._read_values(x), upper, level)
 
@@ -86,6 +100,12 @@ class Mixtures(Distribution):
         Returns
         -------
         lower, upper : arrays of shape (N,)
+
+        Examples
+        --------
+        >>> lower, upper = post.marginal(0).quantile_band([0.75])
+        >>> (lower < 5) & (upper > 5)
+        array([ True])
         """
         if np.isin(chances := as_chances(q, "q"), [0, 1]).any():
             raise ValueError("For a band, q must lie strictly between 0 and 1.")
@@ -101,6 +121,11 @@ class Mixtures(Distribution):
         Returns
         -------
         Mixtures
+
+        Examples
+        --------
+        >>> post.thinned(100).means.shape
+        (1, 100, 2, 2)
         """
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
         chain = replace(picked, parameters=take(picked.parameters, None))
@@ -116,6 +141,11 @@ class Mixtures(Distribution):
         Returns
         -------
         list of Mixture
+
+        Examples
+        --------
+        >>> [draw.n_components for draw in post.as_mixtures(3)]
+        [2, 2, 2]
         """
         picked = self._aligned.thinned(as_count(n_draws, "n_draws"))
         return [mixture_of(picked.pick(i), self.column_labels) for i in range(picked.size)]

@@ -67,10 +67,12 @@ class Posterior(Mixtures):
 
     @property
     def method(self) -> str:
+        """ "blocked", "collapsed" or "hmc"."""
         return self._run.algorithm.traits.method
 
     @property
     def covariance_type(self) -> str:
+        """As it was given to `gm.sample`."""
         return self._run.options.covariance_type
 
     @property
@@ -122,6 +124,11 @@ class Posterior(Mixtures):
         Returns
         -------
         Diagnosis
+
+        Examples
+        --------
+        >>> post.diagnose().ok
+        True
         """
         return self.summary().diagnosis
 
@@ -131,6 +138,11 @@ class Posterior(Mixtures):
         Returns
         -------
         Summary
+
+        Examples
+        --------
+        >>> round(post.summary()["weight[0]"].mean, 1)
+        0.5
         """
         return self._summary
 
@@ -146,6 +158,12 @@ class Posterior(Mixtures):
         Returns
         -------
         Summary
+
+        Examples
+        --------
+        >>> gap = post.means[..., 1, 0] - post.means[..., 0, 0]
+        >>> round(post.summarise({"gap": gap})["gap"].mean)
+        5
         """
         return self._summary_of(read_quantities(values, self._ensemble.shape))
 
@@ -160,6 +178,12 @@ class Posterior(Mixtures):
         Returns
         -------
         Summary
+
+        Examples
+        --------
+        >>> grouped = gm.sample(x, 2, groups=["u"] * 60 + ["v"] * 40, n_draws=200)
+        >>> len(grouped.group_summary())
+        4
         """
         numbers = self.group_numbers(groups)
         return self._summary_of(group_quantities(self._aligned, numbers, self._shown))
@@ -174,6 +198,12 @@ class Posterior(Mixtures):
         Returns
         -------
         Summary
+
+        Examples
+        --------
+        >>> grouped = gm.sample(x, 2, groups=["u"] * 60 + ["v"] * 40, n_draws=200)
+        >>> (grouped.group_difference("u", "v").to_frame()["2.5%"] > 0).tolist()
+        [True, False]
         """
         numbers = self.group_numbers([first, second])
         return self._summary_of(group_differences(self._aligned, numbers, self._shown))
@@ -184,6 +214,11 @@ class Posterior(Mixtures):
         Returns
         -------
         iterator of Quantity
+
+        Examples
+        --------
+        >>> next(post.quantities()).name
+        'log_likelihood'
         """
         shown, largest = self._shown, largest_groups(self._run.table)
         own = component_quantities(self._aligned, self.occupied, self.fitted_labels, shown)
@@ -199,6 +234,11 @@ class Posterior(Mixtures):
         Returns
         -------
         Mixture
+
+        Examples
+        --------
+        >>> post.average().weights.round(1)
+        array([0.5, 0.5])
         """
         ensemble, occupied = self._aligned, self.occupied
         if self._run.model.learns_count:
@@ -222,6 +262,11 @@ class Posterior(Mixtures):
         Returns
         -------
         Mixture
+
+        Examples
+        --------
+        >>> post.draw(0, -1).means.shape
+        (2, 2)
         """
         one = replace(self._aligned, parameters=take(self._aligned.parameters, (chain, index)))
         return mixture_of(one, self.column_labels)
@@ -236,6 +281,11 @@ class Posterior(Mixtures):
         Returns
         -------
         array of shape (N, N)
+
+        Examples
+        --------
+        >>> post.coclustering([0, 1, 99])[0].round(1)
+        array([1., 1., 0.])
         """
         table = self._run.table
         if rows is not None:
@@ -254,6 +304,11 @@ class Posterior(Mixtures):
         Returns
         -------
         array of shape (N,)
+
+        Examples
+        --------
+        >>> np.bincount(post.partition())
+        array([50, 50])
         """
         term = as_choice(loss, "loss", LOSSES)
         return partitions.partition(self._aligned, self._run.table, term)
@@ -268,6 +323,11 @@ class Posterior(Mixtures):
         Returns
         -------
         xarray.DataTree
+
+        Examples
+        --------
+        >>> post.to_arviz().posterior["weights"].dims
+        ('chain', 'draw', 'component')
         """
         table, pointwise = self._run.table, None
         if log_likelihood:
@@ -306,6 +366,11 @@ class Posterior(Mixtures):
         Returns
         -------
         Posterior
+
+        Examples
+        --------
+        >>> post.resume(100).n_draws - post.n_draws
+        100
         """
         n_draws, latest = as_count(n_draws, "n_draws"), Latest()
         try:
@@ -318,11 +383,17 @@ class Posterior(Mixtures):
         return Posterior(self._run, trace).checked(self.n_draws + n_draws)
 
     def plain_faults(self) -> list[str]:
-        """What a cheap look shows to be wrong; `diagnose` looks at everything."""
+        """What a cheap look shows to be wrong; `diagnose` looks at everything.
+
+        :meta private:
+        """
         return quick_faults(self._trace.draws, self._n_parameters, self._trace.agreement)
 
     def checked(self, n_wanted: int, stacklevel: int = 3) -> Self:
-        """Warn of an interruption, and of whatever a cheap look shows to be wrong."""
+        """Warn of an interruption, and of whatever a cheap look shows to be wrong.
+
+        :meta private:
+        """
         if self.n_draws < n_wanted:
             message = (
                 f"Interrupted after {self.n_draws:,} of {n_wanted:,} draws. "

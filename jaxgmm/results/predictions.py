@@ -24,6 +24,8 @@ class Predictions(Result):
     def log_density(self, x: Any, *, errors: Any = None, groups: Any = None) -> Array:
         """Log density of each row's observed values; for a posterior, the predictive one.
 
+        `jax.jit`, `jax.grad` and `jax.vmap` can trace it. It then gives a JAX array.
+
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
@@ -36,6 +38,13 @@ class Predictions(Result):
         Returns
         -------
         array of shape (N,)
+
+        Examples
+        --------
+        >>> model.log_density([[0, 0], [0, np.nan]]).round(2)
+        array([-2.53, -1.61])
+        >>> jax.grad(model.log_density)(np.array([1.0, -1.0])).round(2)
+        Array([-1.,  1.], dtype=float32)
         """
         if is_traced(x, errors):
             return self.traced_log_density(x, errors, groups)
@@ -47,6 +56,8 @@ class Predictions(Result):
     def predict_proba(self, x: Any, *, errors: Any = None, groups: Any = None) -> Array:
         """Probability that each row belongs to each component, and lastly to any noise.
 
+        JAX can trace it, like `log_density`.
+
         Parameters
         ----------
         x : array, list, DataFrame or Series of shape (N, D)
@@ -57,6 +68,11 @@ class Predictions(Result):
         Returns
         -------
         array of shape (N, K), or (N, K + 1) with noise
+
+        Examples
+        --------
+        >>> model.predict_proba([[2.5, 2.5]]).round(2)
+        array([[0.5, 0.5]])
         """
         if is_traced(x, errors):
             rows, extras, shape = self._read_traced(x, errors, groups)
@@ -77,6 +93,11 @@ class Predictions(Result):
         Returns
         -------
         array of shape (N,)
+
+        Examples
+        --------
+        >>> model.predict([[0, 1], [6, np.nan]])
+        array([0, 1])
         """
         return prediction.likeliest(self._aligned, self._read_table(x, errors, groups))
 
@@ -98,6 +119,11 @@ class Predictions(Result):
         Returns
         -------
         array of shape (N,)
+
+        Examples
+        --------
+        >>> model.outlier_score([[0, 1], [9, 0]]) > 3
+        array([False,  True])
         """
         table = self._read_table(x, errors, groups)
         return outliers.scores_among_like(self._ensemble, table, self._predictive)
@@ -128,6 +154,11 @@ class Predictions(Result):
         Returns
         -------
         `x` with its cells filled, in its own form; or `n_draws` of them
+
+        Examples
+        --------
+        >>> model.impute([[6, np.nan]]).round(1)
+        array([[6., 5.]])
         """
         return self._filled(x, errors, groups, False, n_draws, seed)
 
@@ -152,28 +183,28 @@ class Predictions(Result):
         Returns
         -------
         a table in the form of `x`; or `n_draws` of them
+
+        Examples
+        --------
+        >>> model.denoise([[7, 7]], errors=[[1, 0]]).round(1)
+        array([[6., 7.]])
         """
         if errors is None:
             raise TypeError("denoise needs the errors of x.")
         return self._filled(x, errors, groups, True, n_draws, seed)
 
     def read_rows(self, x: Any, *, on_fitted_scale: bool = False) -> Float[NDArray, "N D"]:
-        """Rows as an array with the model's columns, in their order.
+        """As an array with the model's columns, in their order.
 
-        Parameters
-        ----------
-        x : array, list, DataFrame or Series
-        on_fitted_scale : bool
-            Apply the model's `transform`.
-
-        Returns
-        -------
-        array of shape (N, D)
+        :meta private:
         """
         return (self._read_table if on_fitted_scale else self._read_given)(x, None, None).values
 
     def traced_log_density(self, x: Any, errors: Any = None, groups: Any = None) -> Array:
-        """`log_density` in JAX, whether or not `x` is being traced."""
+        """`log_density` in JAX, whether or not `x` is being traced.
+
+        :meta private:
+        """
         rows, extras, shape = self._read_traced(x, errors, groups)
         return traced.log_density(self._ensemble, rows, extras, self._predictive).reshape(shape)
 

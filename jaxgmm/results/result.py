@@ -64,14 +64,17 @@ class Result:
 
     @property
     def n_components(self) -> int:
+        """K, which leaves out any noise."""
         return self._ensemble.n_components
 
     @property
     def n_features(self) -> int:
+        """D, the number of columns."""
         return self._ensemble.n_columns
 
     @property
     def column_labels(self) -> tuple[str, ...]:
+        """`columns`, or "x0", "x1" and so on if they have no names."""
         return labels_of(self.columns or self._stand_ins, self.n_features)
 
     @property
@@ -87,10 +90,12 @@ class Result:
 
     @cached_property
     def weights(self) -> Float[NDArray, "... K"]:
+        """Of shape (K,). For a posterior, every parameter leads with the axes (chains, draws)."""
         return read_only(self._aligned.weights())
 
     @cached_property
     def means(self) -> Float[NDArray, "... K D"]:
+        """Of shape (K, D)."""
         return read_only(self._aligned.means())
 
     @cached_property
@@ -100,7 +105,7 @@ class Result:
 
     @cached_property
     def covariances(self) -> Float[NDArray, "... K D D"]:
-        """Infinite at 2 degrees of freedom or fewer."""
+        """Of shape (K, D, D). They are infinite at 2 degrees of freedom or fewer."""
         dof = self.degrees_of_freedom
         return self.scales if np.isinf(dof).all() else read_only(covariances_of(self.scales, dof))
 
@@ -117,6 +122,7 @@ class Result:
 
     @property
     def family(self) -> str:
+        """ "gaussian" or "t"."""
         return family_name(self._ensemble.parameters.family)
 
     @property
@@ -127,7 +133,7 @@ class Result:
 
     @cached_property
     def degrees_of_freedom(self) -> Float[NDArray, "... K"]:
-        """Infinite for Gaussians."""
+        """Of shape (K,), and infinite for Gaussians."""
         return read_only(np.full(self.weights.shape, self._aligned.parameters.family.tail_dof))
 
     @property
@@ -163,22 +169,37 @@ class Result:
         Parameters
         ----------
         path : str or path
+
+        Examples
+        --------
+        >>> model.save("model.npz")
+        >>> gm.load("model.npz").weights
+        array([0.5, 0.5])
         """
         archive.write(path, *self.saved_form())
 
     def saved_form(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The header and the arrays that `save` writes."""
+        """The header and the arrays that `save` writes.
+
+        :meta private:
+        """
         settings, arrays = self._contents()
         names = {"columns": self.columns or self._stand_ins, "named": self.columns is not None}
         return {"kind": self.kind, **names, **settings}, arrays
 
     def column_numbers(self, columns: Any) -> list[int]:
-        """The positions of columns that are given by name or position."""
+        """The positions of columns that are given by name or position.
+
+        :meta private:
+        """
         is_one = isinstance(columns, str) or not np.iterable(columns)
         return find_columns([columns] if is_one else list(columns), self.column_labels)
 
     def group_numbers(self, labels: Any) -> list[int]:
-        """The positions of these labels in `groups`. None asks for all."""
+        """The positions of these labels in `groups`. None asks for all.
+
+        :meta private:
+        """
         if (known := self.groups) is None:
             raise ValueError("This model has no weights by group; fit or sample it with groups=.")
         wanted = known if labels is None else read_labels(labels, np.size(labels))

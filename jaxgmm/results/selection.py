@@ -32,6 +32,8 @@ CRITERIA = {
 
 
 class Candidate(NamedTuple):
+    """One model in a `Selection`."""
+
     covariance_type: str
     n_components: int
     score: float
@@ -51,19 +53,11 @@ class Selection:
 
     Attributes
     ----------
-    n_components, covariance_type
-        The choice.
-    conjugate_type : str
-        The chosen type if it can be sampled, and otherwise the nearest that contains it and can.
+    criterion : str
     best : Fit or Posterior
         The chosen model: a `Fit` for BIC and ICL, a `Posterior` otherwise.
-    scores, errors : dict
-        By number of components, for the chosen covariance type.
-    candidates : list
-        Every model's `covariance_type`, `n_components`, `score`, `error`, `regularised` and
-        `indices`.
-    settled : bool
-        Whether the data clearly favour the choice.
+    candidates : list of Candidate
+    choice : Candidate
     """
 
     criterion: str
@@ -75,19 +69,23 @@ class Selection:
 
     @property
     def n_components(self) -> int:
+        """The chosen K."""
         return self.choice.n_components
 
     @property
     def covariance_type(self) -> str:
+        """The chosen type."""
         return self.choice.covariance_type
 
     @property
     def conjugate_type(self) -> str:
+        """The chosen type if it can be sampled, or else the nearest that contains it and can."""
         form = read_type(self.covariance_type)
         return self.covariance_type if form.is_conjugate else form.conjugate.name
 
     @property
     def scores(self) -> dict[int, float]:
+        """By number of components, for the chosen covariance type."""
         return {
             c.n_components: c.score
             for c in self.candidates
@@ -96,6 +94,7 @@ class Selection:
 
     @property
     def errors(self) -> dict[int, float]:
+        """Of each score's difference from the best one, like `scores`."""
         return {
             c.n_components: c.error
             for c in self.candidates
@@ -119,10 +118,12 @@ class Selection:
 
     @property
     def settled(self) -> bool:
+        """Whether the data clearly favour the choice."""
         return not self.rivals
 
     @property
     def verdict(self) -> str:
+        """The conclusion, in words."""
         several_types = len({c.covariance_type for c in self.candidates}) > 1
 
         def named(c: Candidate) -> str:
@@ -151,6 +152,12 @@ class Selection:
             The columns are `covariance_type`, `n_components`, `score`, `error`, `regularised` and
             `best`. BIC and ICL add `log_likelihood`, `n_parameters`, `aic`, `bic`, `sabic`, `icl`,
             `entropy` (1 where memberships are certain) and `smallest_class` (a share of the rows).
+
+        Examples
+        --------
+        >>> result = gm.select(x, [1, 2], covariance_type="full")
+        >>> result.to_frame().n_parameters.tolist()
+        [5, 11]
         """
         import pandas as pd
 

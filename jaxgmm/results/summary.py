@@ -28,6 +28,8 @@ _BATCH_VALUES = 2**15
 
 
 class Row(NamedTuple):
+    """One quantity in a `Summary`."""
+
     mean: float
     sd: float
     quantiles: tuple[float, ...]
@@ -40,7 +42,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Summary(Mapping[str, Row]):
-    """Print it, or look a row up by name, as in ``summary["weight[0]"].mean``."""
+    """A posterior as a table. Look a row up by name, as in ``summary["weight[0]"].mean``."""
 
     title: str
     rows: dict[str, Row]
@@ -64,6 +66,11 @@ class Summary(Mapping[str, Row]):
         DataFrame
             The columns are `mean`, `sd`, the quantiles `2.5%` to `97.5%`, `mcse`, `ess_bulk`,
             `ess_tail` and `rhat`.
+
+        Examples
+        --------
+        >>> post.summary().to_frame().loc["weight[0]", "mean"].round(1)
+        np.float64(0.5)
         """
         import pandas as pd
 

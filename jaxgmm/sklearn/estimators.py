@@ -63,7 +63,31 @@ class GaussianMixture(_Estimator):
 
     The defaults are those of `jaxgmm.fit`: a thorough search, a tight tolerance and no ridge.
     `regularised_` says whether maximum likelihood had no sound optimum.
-    docs/sklearn.md lists all differences.
+    The manual's page on scikit-learn lists all differences.
+
+    Parameters
+    ----------
+    n_components, covariance_type, tol, reg_covar, max_iter, n_init
+        As for `jaxgmm.fit`.
+    init_params : {"varied", "kmeans", "k-means++", "random", "random_from_data"}
+    weights_init, means_init, precisions_init : array, optional
+        The start, or part of it.
+    random_state : int, RandomState or None
+    warm_start : bool
+        Go on from the last fit.
+    verbose, verbose_interval : int
+        Whether to print the log-likelihood, and every how many steps.
+
+    Attributes
+    ----------
+    weights_, means_, covariances_, precisions_, precisions_cholesky_ : array
+        In scikit-learn's shapes.
+    converged_, regularised_, n_iter_, lower_bound_, lower_bounds_
+
+    Examples
+    --------
+    >>> gm.sklearn.GaussianMixture(2, random_state=0).fit(x).converged_
+    True
     """
 
     def __init__(
@@ -100,6 +124,24 @@ class GaussianMixture(_Estimator):
         self.verbose_interval = verbose_interval
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Estimate the mixture by EM.
+
+        Parameters
+        ----------
+        X : array or DataFrame of shape (N, D)
+            NaN marks a missing value.
+        y : ignored
+        sample_weight : array of shape (N,), optional
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> gm.sklearn.GaussianMixture(2).fit(x).weights_.round(1)
+        array([0.5, 0.5])
+        """
         start = self._mixture() if self.warm_start and hasattr(self, "converged_") else None
         x = self._read(X, fitting=True, reset=start is None)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -118,12 +160,40 @@ class GaussianMixture(_Estimator):
         return self
 
     def bic(self, X: Any) -> float:
-        """Bayesian information criterion on these rows; lower is better."""
+        """Bayesian information criterion on these rows; lower is better.
+
+        Parameters
+        ----------
+        X : array or DataFrame of shape (N, D)
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> round(estimator.bic(x) - fit.bic)
+        0
+        """
         scores = self.score_samples(X)
         return float(self._n_parameters() * np.log(len(scores)) - 2 * scores.sum())
 
     def aic(self, X: Any) -> float:
-        """Akaike information criterion on these rows; lower is better."""
+        """Akaike information criterion on these rows; lower is better.
+
+        Parameters
+        ----------
+        X : array or DataFrame of shape (N, D)
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> round(estimator.aic(x) - fit.aic)
+        0
+        """
         return float(-2 * self.score_samples(X).sum() + 2 * self._n_parameters())
 
     def _n_parameters(self) -> int:
@@ -164,10 +234,23 @@ class GaussianMixture(_Estimator):
 
 
 class GibbsGaussianMixture(_Estimator):
-    """The sampling twin of `GaussianMixture`; its arguments are those of `jaxgmm.sample`.
+    """The sampling twin of `GaussianMixture`.
 
     Predictions average over the posterior, which is `posterior_`. `weights_`, `means_` and
     `covariances_` are posterior means, over the draws in which a component holds rows.
+
+    Parameters
+    ----------
+    n_components, covariance_type, method, prior, n_chains, n_warmup, n_draws, thin, effort
+        As for `jaxgmm.sample`.
+    random_state : int, RandomState or None
+    verbose : int
+        Whether to show progress.
+
+    Examples
+    --------
+    >>> gm.sklearn.GibbsGaussianMixture(2, n_draws=100).fit(x).posterior_.n_draws
+    100
     """
 
     def __init__(
@@ -198,6 +281,24 @@ class GibbsGaussianMixture(_Estimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Sample the posterior.
+
+        Parameters
+        ----------
+        X : array or DataFrame of shape (N, D)
+            NaN marks a missing value.
+        y : ignored
+        sample_weight : array of shape (N,), optional
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> gm.sklearn.GibbsGaussianMixture(2, n_draws=100).fit(x).weights_.round(1)
+        array([0.5, 0.5])
+        """
         options = self.get_params(deep=False)
         del options["random_state"]
         as_count(self.n_components, "n_components")  # its attributes could not follow a range
