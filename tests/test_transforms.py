@@ -126,3 +126,28 @@ def test_scores_on_different_scales_can_be_compared(criterion):
         plain.choice.score + factor * FITTED[:, 0].sum(), abs=1
     )
     assert logged.n_components == 2 and logged.best.transform == {"price": ("log", 0)}
+
+
+@pytest.mark.slow
+def test_whole_numbers_on_a_log_scale_give_no_spikes_and_keep_a_tight_cluster(tmp_path):
+    rng = np.random.default_rng(0)
+    small, large = np.ceil(rng.lognormal(1.5, 0.8, 1500)), rng.normal(1000, 10, 500).round()
+    x, sds = np.r_[small, large], np.array([np.log(small).std(), np.log(large).std()])
+    assert np.sqrt(gm.fit(x, 4, transform="log").variances).min() > 0.5 * sds[1]
+    assert (np.sqrt(gm.fit(small, 3, transform="log").variances) > 0.3).all()
+    post = gm.sample(x, 2, transform="log", n_draws=100)
+    np.testing.assert_allclose(np.sqrt(post.average().variances[:, 0]), sds, 0.1)
+    assert "log(x0) 1 before the transform" in " ".join(post.summary().notes)
+    post.save(tmp_path / "post.npz")
+    np.testing.assert_array_equal(
+        gm.load(tmp_path / "post.npz").resume(5).means, post.resume(5).means
+    )
+    with pytest.raises(ValueError, match='method="blocked"'):
+        gm.sample(x, 2, transform="log", method="collapsed")
+
+
+@pytest.mark.slow
+def test_values_to_two_significant_digits_keep_one_interval_on_a_log_scale():
+    x = [float(f"{value:.2g}") for value in np.random.default_rng(0).lognormal(0, 2, 2000)]
+    fit = gm.fit(x, 1, transform="log", prior=gm.Prior())
+    assert np.sqrt(fit.variances.item()) == pytest.approx(np.log(x).std(), 0.005)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgmm.data.errors import ErrorSizes, standard_errors
 from jaxgmm.data.resolution import survey
 from jaxgmm.data.table import LARGEST_VALUE, Table
+from jaxgmm.data.uneven import UnevenSteps, find_uneven_steps
 from jaxgmm.data.units import Units
 from jaxgmm.numerics.arrays import ceil_div, is_traced, namespace, pieces, take
 from jaxgmm.shapes import Array, Float, NDArray, PyTree
@@ -38,6 +39,7 @@ class Columns(NamedTuple):
     tie_rate: Float[Array, " D"]
     """The chance that two rows hold the same value."""
     errors: ErrorSizes | None = None
+    uneven: UnevenSteps | None = None
 
     @property
     def intervals(self) -> Float[Array, " D"]:
@@ -115,6 +117,7 @@ def describe_columns(
         step / scale,
         found.tie_rate,
         _error_sizes(table, some, scale, gather) if "errors" in table.extras else None,
+        table.transform and find_uneven_steps(table.transform, some, found),
     )
 
 

@@ -21,10 +21,10 @@ class Transform(NamedTuple):
     """A column's fitted value is a function of ``(x - lower) / width``. Methods take any leading
     axes, and traced values too."""
 
-    kinds: Int[NDArray, " D"]
+    kinds: Int[Array, " D"]
     """Positions in `KINDS`."""
-    lower: Float[NDArray, " D"]
-    width: Float[NDArray, " D"]
+    lower: Float[Array, " D"]
+    width: Float[Array, " D"]
 
     @property
     def limits(self) -> tuple[Float[NDArray, " D"], Float[NDArray, " D"]]:
@@ -58,13 +58,19 @@ class Transform(NamedTuple):
         return xp.where(kinds == 0, y, lower + width * u)
 
     def log_slopes(self, y: Float[Array, "... D"]) -> Float[Array, "..."]:
-        """Of `forward`, at the values that it gave; summed over each row's observed columns."""
+        """Summed over each row's observed columns."""
+        return self.each_log_slope(y).sum(-1)
+
+    def each_log_slope(self, y: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        """Of `forward`, at the values that it gave."""
         xp, kinds = namespace(y), lift(self.kinds, y)
         is_seen = xp.isfinite(y)
         y = xp.where(is_seen, y, 0)
         logs = xp.where(kinds == _LOGIT, 2 * xp.logaddexp(y / 2, -y / 2), -y)
         logs = xp.where(kinds == _ASINH, np.log(2).item() - xp.logaddexp(y, -y), logs)
-        return xp.where(is_seen & (kinds > 0), logs - lift(np.log(self.width), y), 0).sum(-1)
+        return xp.where(
+            is_seen & (kinds > 0), logs - lift(namespace(self.width).log(self.width), y), 0
+        )
 
     def of_columns(self, columns: Array) -> "Transform | None":
         return take(self, np.array(columns)) if self.kinds[columns].any() else None

@@ -101,6 +101,11 @@ def require_model(method: str, model: Model) -> None:
             "Collapsed Gibbs and the evidence cannot take values some 1e10 cluster widths from "
             'the rest; method="blocked" can. If they mark missing values, make them NaN.'
         )
+    if method == "collapsed" and rounding and rounding.uneven is not None:
+        raise ValueError(
+            "Collapsed Gibbs and the evidence cannot take rounded values whose steps a transform "
+            'makes so unequal; method="blocked" and criterion="loo" can.'
+        )
     if method == "hmc" and not model.n_parameters(max(model.n_components, 2)):
         raise ValueError(
             'Every parameter is fixed, so HMC has nothing to move; use method="blocked".'

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgmm.data.columns import Columns
+from jaxgmm.data.uneven import UnevenSteps
 from jaxgmm.data.units import Units
 from jaxgmm.model.parameters import standard_scales
 from jaxgmm.model.prior import Prior, RichardsonGreen, check_shapes
@@ -63,6 +64,9 @@ class Rounding(NamedTuple):
     """Much-repeated values. Only the search sets them."""
     atom_variance: Float[Array, "A D"] | None = None
     """What a cell that holds one of them has beyond `variance`."""
+    uneven: UnevenSteps | None = None
+    units: Units | None = None
+    """Those in which `uneven` reads a row."""
 
 
 class StandardPrior(NamedTuple):
@@ -174,6 +178,8 @@ def _conjugate(
         widths = xp.where(columns.width > 0, columns.width, xp.inf)
         is_vast = xp is np and (columns.extent * _RELATIVE_ROUNDING > 0.1 * widths).any()
         rounding = Rounding(columns.intervals**2 / 12, _RELATIVE_ROUNDING if is_vast else None)
+        if columns.uneven is not None:
+            rounding = rounding._replace(uneven=columns.uneven, units=units)
         typical = columns.variance / n_expected ** (2 / n_columns) + rounding.variance
         typical = structure.average_columns(typical)
         if columns.errors is not None:  # spares the pass from taking every interval out again

@@ -13,6 +13,7 @@ import numpy as np
 from jaxgmm.data.columns import Columns
 from jaxgmm.data.errors import ErrorSizes
 from jaxgmm.data.transforms import Transform
+from jaxgmm.data.uneven import UnevenSteps
 from jaxgmm.data.units import Units
 from jaxgmm.kernels.gibbs import Draw, Transition
 from jaxgmm.kernels.marginal.move import Tally
@@ -117,11 +118,16 @@ _COLUMNS = Folder(
         ),
     },
 )
+_UNEVEN = Folder(UnevenSteps, {"transform": ("transform", TRANSFORM), "steps": "steps"})
+_ROUNDING = Folder(
+    Rounding,
+    {**_same("variance", "relative"), "uneven": ("uneven", _UNEVEN), "units": ("units", UNITS)},
+)
 _PRIOR = Folder(
     StandardPrior,
     {
         "initial": ("initial", _LEARNED),
-        "rounding": ("rounding", Folder(Rounding, _same("variance", "relative"))),
+        "rounding": ("rounding", _ROUNDING),
         **_same("mean", "mean_precision_rate", "scale_rate"),
         **_same("most_spare_dof", "scale_floor", "scale_shape", "mean_whitener"),
     },

@@ -182,12 +182,14 @@ def describe_reading(run: Run, labels: tuple[str, ...]) -> list[str]:
     prior, columns, notes = run.model.prior, run.columns, []
     is_dropped = np.zeros(len(labels), bool) if run.redundant is None else run.redundant.is_dropped
     if prior is not None and prior.rounding is not None:
-        steps: Iterable = zip(
-            compress(labels, ~is_dropped), columns.intervals * columns.units.scale, strict=True
+        sizes, uneven = columns.intervals * columns.units.scale, prior.rounding.uneven
+        given = np.zeros(len(sizes)) if uneven is None else uneven.steps
+        steps: Iterable = (
+            f"{label} {own:.3g} before the transform" if own else f"{label} {size:.3g}"
+            for label, size, own in zip(compress(labels, ~is_dropped), sizes, given, strict=True)
         )
-        steps = compress(steps, prior.rounding.variance > 0)
         which = "value" if columns.errors is None else "value without an error"
-        if listed := text.listing([f"{label} {step:.3g}" for label, step in steps]):
+        if listed := text.listing(list(compress(steps, prior.rounding.variance > 0))):
             notes.append(
                 f"Each {which} stands for an interval of its column's resolution: {listed}."
             )

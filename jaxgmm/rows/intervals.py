@@ -23,6 +23,8 @@ from jaxgmm.shapes import Array, Float
 _LARGEST_REFUND = 80
 """Float32's limit. A component that holds rows has a penalty of about a half for each column at
 most, and one far beyond that is too narrow to hold any."""
+_LEAST_SHARE = 1e-6
+"""Of the usual variance, which float32 can still tell from none."""
 
 
 class Intervals(NamedTuple):
@@ -49,8 +51,8 @@ class Intervals(NamedTuple):
 
     def vary(self, block: Block) -> bool:
         """Whether some cells' variances differ from their column's usual one."""
-        _, relative, atoms, _ = self.rounding
-        parts = block.pattern, block.extras.get("errors"), relative, atoms
+        own = self.rounding
+        parts = block.pattern, block.extras.get("errors"), own.relative, own.atoms, own.uneven
         return any(part is not None for part in parts)
 
     def unusual_penalty(self, block: Block) -> Float[Array, "K _"] | None:
@@ -78,14 +80,18 @@ class Intervals(NamedTuple):
         if not self.vary(block):
             return None
         unusual = self._unusual(block)
-        masses = shares if unusual.shape[1] > 1 else counts[:, None]
+        is_real = block.rows[:1].astype(shares.dtype)  # padding has shares too
+        masses = shares * is_real if unusual.shape[1] > 1 else counts[:, None]
         return small_matmul(masses, unusual.T.astype(masses.dtype))
 
     def _unusual(self, block: Block) -> Float[Array, "D _"]:
         """With one entry for all rows, unless it depends on their values."""
-        variance, relative, atoms, atom_variance = self.rounding
+        variance, relative, atoms, atom_variance, uneven, units = self.rounding
         variance, x = variance[:, None], block.rows[1:].astype(variance.dtype)
         unusual: Array = 0.0 if relative is None else (relative * x) ** 2
+        if uneven is not None and units is not None:
+            own = (uneven.intervals(units.restore(x.T)).T / units.scale[:, None]) ** 2 / 12
+            unusual += jnp.where(own > 0, jnp.maximum(own, _LEAST_SHARE * variance) - variance, 0)
         if atoms is not None and atom_variance is not None:
             is_atom = (x[None] - atoms[..., None]) ** 2 < 3 * variance[None]
             unusual += small_sum(jnp.where(is_atom, atom_variance[..., None], 0), 0)

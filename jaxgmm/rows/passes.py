@@ -93,6 +93,7 @@ class _Pass:
         is_plain = isinstance(way, Expected) or (isinstance(way, Drawn) and blocks.weights is None)
         fits = rounded.size * rounded.dtype.itemsize // 4 <= hardware.traced().kernel_sums
         is_plain &= blocks.pattern is None and "groups" not in blocks.extras
+        is_plain &= self.intervals is None or self.intervals.rounding.uneven is None
         return self.fuses and is_plain and fits
 
     def total(
