@@ -16,6 +16,7 @@ from benchmarks import (
     samplers,
     scale,
     survey,
+    using,
 )
 from benchmarks.tools import Settings
 
@@ -42,6 +43,8 @@ SECTIONS = [
     features.selection,
     features.models,
     features.defaults,
+    using.using,
+    using.variational,
     quality.quality,
     quality.chosen,
     scale.first,

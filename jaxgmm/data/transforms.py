@@ -52,7 +52,7 @@ class Transform(NamedTuple):
 
     def inverse(self, y: Float[Array, "... D"]) -> Float[Array, "... D"]:
         xp, (kinds, lower, width) = namespace(y), (lift(part, y) for part in self)
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             u = xp.exp(xp.where(kinds == _LOG, y, -xp.logaddexp(0, -y)))
             u = xp.where(kinds == _ASINH, xp.sinh(xp.where(kinds == _ASINH, y, 0)), u)
         return xp.where(kinds == 0, y, lower + width * u)
