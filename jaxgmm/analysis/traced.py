@@ -22,7 +22,8 @@ from jaxgmm.numerics.batching import any_in_batch
 from jaxgmm.rows.arithmetic import CENTRED
 from jaxgmm.shapes import Array, Bool, Float, PyTree
 
-_SCORES_AT_ONCE = 2**16
+_SCORES_AT_ONCE = 2**10
+"""Few, since a `vmap` around the call multiplies them unseen."""
 
 
 def log_density(
