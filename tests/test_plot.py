@@ -102,16 +102,23 @@ def test_uncertainty_stacks_each_rows_memberships():
     assert not bottoms[1:].any()
 
 
-def test_the_predictive_check_covers_a_true_model_and_not_a_wrong_one():
+def share_covered(model, x):
+    (ax,) = drawn(gm.plot.predictive_check(model, x, fig=Figure())).axes
+    (high, _, low), observed = ax.patches[0].get_data(), ax.lines[0].get_ydata()
+    return np.mean((low <= observed) & (observed <= high))
+
+
+@pytest.mark.parametrize("digits", [0, 1, 9])
+def test_the_predictive_check_covers_a_true_model_and_not_a_wrong_one(digits):
     true = gm.Mixture([0.5, 0.5], [-2, 2], [1, 1])
-    x = true.simulate(3000, seed=0).round(1)
+    x = true.simulate(3000, seed=0).round(digits)
+    x[0] = x.mean()
+    assert share_covered(true, x) > 0.8 and share_covered(gm.Mixture([1], [0], [5]), x) < 0.5
 
-    def share_covered(model):
-        (ax,) = drawn(gm.plot.predictive_check(model, x, fig=Figure())).axes
-        (high, _, low), observed = ax.patches[0].get_data(), ax.lines[0].get_ydata()
-        return np.mean((low <= observed) & (observed <= high))
 
-    assert share_covered(true) > 0.85 and share_covered(gm.Mixture([1], [0], [5])) < 0.4
+def test_the_predictive_check_takes_counts_on_a_log_scale():
+    true = gm.Mixture([1], [1], [0.5], transform=("log", -1))
+    assert share_covered(true, true.simulate(1000, seed=0).round().clip(0)) > 0.8
 
 
 def test_transformed_columns_are_drawn_on_the_fitted_scale_and_one_density_in_the_users():

@@ -54,6 +54,7 @@ def test_means_draws_and_quantiles_agree_in_the_users_units():
     draws = regression.simulate(4000, seed=0)
     assert (abs(draws.mean(0) - regression.mean()) < 4 * draws.std(0) / np.sqrt(4000)).all()
     np.testing.assert_allclose((draws < regression.quantile(0.8)).mean(0), 0.8, atol=0.025)
+    np.testing.assert_allclose(regression.cdf(regression.quantile(0.8), upper=True), 0.2)
     np.testing.assert_array_equal(model.regress(rows, ["c", "a"]).mean(), regression.mean())
 
 

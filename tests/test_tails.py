@@ -35,6 +35,7 @@ def test_noise_ends_and_single_numbers():
     np.testing.assert_allclose(
         model.quantile([0, 0.3, 0.9, 1]), [-np.inf, 0, 17.5, np.inf], atol=1e-9
     )
+    assert np.isnan(model.cdf(np.ma.array([1, -999], mask=[0, 1]))[1])
     assert np.ndim(model.cdf(0)) == np.ndim(model.quantile(0.5)) == 0
     with pytest.raises(ValueError, match="from 0 to 1"):
         model.quantile(95)

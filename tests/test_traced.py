@@ -54,6 +54,17 @@ def test_one_column_takes_bare_values_and_traced_errors():
         jax.jit(MODELS["plain"]().log_density)(np.zeros((4, 3)))
 
 
+def test_float32_copes_with_nearly_copied_columns():
+    model = gm.Mixture([1], [[0, 0]], [[1, 0.99999], [0.99999, 1]])
+    x = model.simulate(100, seed=0)
+    np.testing.assert_allclose(jax.jit(model.log_density)(x), model.log_density(x), atol=1e-3)
+
+
+def test_noise_is_no_distribution():
+    with pytest.raises(ValueError, match=r"numpyro\.factor"):
+        MODELS["t and noise"]().to_numpyro()
+
+
 def test_a_numpyro_distribution_has_the_models_density_and_draws():
     model = MODELS["transformed"]()
     law = model.to_numpyro()

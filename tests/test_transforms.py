@@ -46,6 +46,26 @@ def test_a_lognormal_is_scipys_also_beyond_its_limit():
     np.testing.assert_allclose(model.impute([np.nan, 0.1]), [law.mean(), 0.1])
 
 
+def test_limits_are_never_reached_and_labels_give_them():
+    model = gm.Mixture([1], [0], [900], columns=["p"], transform=("logit", -0.1, 0.3))
+    assert np.isfinite(model.log_density(model.simulate(1000, seed=0))).all()
+    assert model.log_density([0.3]) == -np.inf
+    assert model.fitted_labels == ("logit((p + 0.1) / 0.4)",)
+
+
+@pytest.mark.slow
+def test_the_test_of_k_and_the_evidence_take_a_transform():
+    logged, plain = (
+        gm.likelihood_ratio_test(x, 1, transform=form, n_replicates=4)
+        for x, form in [(FRAME.price, "log"), (FITTED[:, 0], None)]
+    )
+    assert logged.statistic == pytest.approx(plain.statistic)
+    np.testing.assert_allclose(logged.replicates, plain.replicates, atol=0.01)
+    assert gm.evidence(FRAME.price, 1, transform="log")[0] == pytest.approx(
+        gm.evidence(FITTED[:, 0], 1)[0] - FITTED[:, 0].sum(), abs=0.01
+    )
+
+
 def test_a_fit_is_that_of_the_transformed_rows_with_the_jacobian(fit):
     plain = gm.fit(FITTED, 2)
     np.testing.assert_allclose(fit.means, plain.means, atol=1e-5)
@@ -85,6 +105,8 @@ def test_what_a_transform_cannot_take_is_named(fit):
         ({"c": "log"}, r"row \d+, column 'c'.*asinh"),
         ({"cost": "log"}, "no column 'cost'"),
         ("sqrt", "transform takes"),
+        (["log", None, None], "a dict of them"),
+        ({"share": "logit"}, "percentages"),
         (("logit", 1, 0), "transform takes"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -93,6 +115,8 @@ def test_what_a_transform_cannot_take_is_named(fit):
         gm.fit(FRAME, 2, transform=TRANSFORM, errors=np.ones(FRAME.shape))
     with pytest.raises(ValueError, match="another scale"):
         gm.fit(FRAME, 2, init=fit)
+    with pytest.raises(ValueError, match="another scale"):
+        gm.fit(FRAME, 2, init=gm.Mixture(fit.weights, fit.means, np.eye(3)), transform=TRANSFORM)
     with pytest.raises(ValueError, match="row 0, column 'price'"):
         fit.predict(FRAME.assign(price=0))
 
@@ -111,7 +135,8 @@ def test_a_posterior_is_saved_and_resumed_with_its_transform(tmp_path):
     np.testing.assert_array_equal(longer.partition(), np.arange(80) // 40)
     assert post.summary()["mean[1, log(price)]"].mean == pytest.approx(5, abs=0.5)
     exported = post.to_arviz(log_likelihood=True)
-    np.testing.assert_allclose(exported.observed_data["x"], FRAME)
+    np.testing.assert_allclose(exported.observed_data["x"], FITTED)
+    assert list(exported.posterior["feature"]) == ["log(price)", "logit(share / 100)", "c"]
     np.testing.assert_allclose(exported.log_likelihood["x"].sum("row"), post.log_likelihood, 1e-5)
 
 

@@ -52,8 +52,9 @@ class Laws(NamedTuple):
         box = None if self.box is None else -self.box[..., ::-1]
         return self._replace(centres=-self.centres, box=box)
 
-    def cdf(self, x: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
-        return self._in_pieces(Laws._chances, x, np.arange(len(x)))
+    def cdf(self, x: Float[NDArray, " N"], upper: bool) -> Float[NDArray, " N"]:
+        own, x = (self.mirrored(), -x) if upper else (self, x)
+        return own._in_pieces(Laws._chances, x, np.arange(len(x)))
 
     def quantiles(self, levels: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
         """Each from the nearer tail."""

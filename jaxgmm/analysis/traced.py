@@ -19,7 +19,7 @@ from jaxgmm.model.predictive import Predictive
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, usual_promotion
 from jaxgmm.numerics.batching import any_in_batch
-from jaxgmm.rows.arithmetic import CENTRED
+from jaxgmm.rows.arithmetic import WHITENED
 from jaxgmm.shapes import Array, Bool, Float, PyTree
 
 _SCORES_AT_ONCE = 2**10
@@ -71,7 +71,7 @@ def _over_members(
 
     def total_of(block: Block) -> Array:
         def visit(some: PyTree, real: Array) -> Array:
-            prepared = jax.vmap(partial(query.prepare, structure, CENTRED))(some)
+            prepared = jax.vmap(partial(query.prepare, structure, WHITENED))(some)
             each = jax.vmap(lambda one: query.measure(structure, one, block))(prepared)
             return query.reduce(each, real)
 

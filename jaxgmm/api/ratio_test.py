@@ -66,6 +66,7 @@ def likelihood_ratio_test(
     family: str = "gaussian",
     noise: bool = False,
     sample_weight: Any = None,
+    transform: Any = None,
     n_replicates: int = 199,
     effort: float = 1,
     seed: Any = 0,
@@ -77,7 +78,7 @@ def likelihood_ratio_test(
 
     Parameters
     ----------
-    x, covariance_type, family, noise, effort, seed, progress
+    x, covariance_type, family, noise, transform, effort, seed, progress
         As for `fit`. Replicates lack the cells that `x` lacks.
     n_components : int
         K under the null hypothesis.
@@ -101,7 +102,7 @@ def likelihood_ratio_test(
     )
     options = Options(count + 1, covariance_type=covariance_type, family=family, noise=noise)
     plan, (key, rows_key) = read_policy(effort, _SEEDS), random.subkeys(as_key(seed), 2)
-    table = read_training_table(x, sample_weight, None, count).informative()
+    table = read_training_table(x, sample_weight, None, count, transform=transform).informative()
     table = table.copy() if table.weights is None else table.written_out()
 
     def fittings(rows: Table) -> list[Fitting]:
@@ -126,6 +127,7 @@ def likelihood_ratio_test(
 def _simulated(null: Fit, run: Run, rng: np.random.Generator) -> Iterator[Table]:
     """Without redundant columns, which add the same to both fits of the real table."""
     like, kept = run.rows, slice(None) if run.redundant is None else ~run.redundant.is_dropped
+    model = null.on_fitted_scale()
     while True:
-        values = null.simulate(len(like.values), seed=int(rng.integers(2**31)))[:, kept]
-        yield replace(like, values=np.where(like.missing, np.nan, values))
+        values = model.simulate(len(like.values), seed=int(rng.integers(2**31)))[:, kept]
+        yield replace(like, values=np.where(like.missing, np.nan, values), transform=None)

@@ -134,6 +134,7 @@ def evidence(
     covariance_type: str = "full",
     prior: Prior | None = None,
     sample_weight: Any = None,
+    transform: Any = None,
     n_particles: int | None = None,
     seed: Any = 0,
     progress: bool | None = None,
@@ -142,7 +143,7 @@ def evidence(
 
     Parameters
     ----------
-    x, n_components, covariance_type, prior, sample_weight, seed, progress
+    x, n_components, covariance_type, prior, sample_weight, transform, seed, progress
         As for `sample`.
     n_particles : int, optional
         By default 4,096, falling to 256 on large tables; a small table is then run up to ten
@@ -160,7 +161,8 @@ def evidence(
     options = Options(
         n_components, covariance_type=covariance_type, prior=Prior() if prior is None else prior
     )
-    key, table = as_key(seed), read_training_table(x, sample_weight, None, options.n_components)
+    key = as_key(seed)
+    table = read_training_table(x, sample_weight, None, options.n_components, transform=transform)
     run = Run.create(CollapsedSweep(), options, _evidence_rows(table))
     n_particles = None if n_particles is None else as_count(n_particles, "n_particles", 16)
     with showing(progress):

@@ -1,20 +1,22 @@
 """Columns that are fitted on another scale: log, logit or asinh."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgmm.data.names import find_columns, labels_of
 from jaxgmm.data.table import Table
-from jaxgmm.data.validation import as_floats
 from jaxgmm.numerics.arrays import lift, namespace, pieces, take
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
 KINDS = (None, "log", "logit", "asinh")
 _LOG, _LOGIT, _ASINH = 1, 2, 3
 _FORMS = '"log", ("log", lower), "logit", ("logit", lower, upper), "asinh" or ("asinh", width)'
+_WIDER = {False: '("log", -1) or "asinh"', True: '("logit", -1, 101) for percentages'}
 
 
 class Transform(NamedTuple):
@@ -55,7 +57,15 @@ class Transform(NamedTuple):
         with np.errstate(over="ignore", invalid="ignore"):
             u = xp.exp(xp.where(kinds == _LOG, y, -xp.logaddexp(0, -y)))
             u = xp.where(kinds == _ASINH, xp.sinh(xp.where(kinds == _ASINH, y, 0)), u)
-        return xp.where(kinds == 0, y, lower + width * u)
+        x = lower + width * u
+        return xp.where(kinds == 0, y, xp.where(xp.isinf(y), x, self.inside(x)))
+
+    def inside(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        """Values that rounding has put on a limit, moved just within it."""
+        kind, limits = np.finfo(x.dtype), np.array(self.limits)
+        gaps = np.maximum(abs(np.nan_to_num(limits, posinf=0, neginf=0)) * kind.eps, kind.tiny)
+        least, most = (limits + gaps * [[1], [-1]]).astype(x.dtype)
+        return namespace(x).clip(x, lift(least, x), lift(most, x))
 
     def log_slopes(self, y: Float[Array, "... D"]) -> Float[Array, "..."]:
         """Summed over each row's observed columns."""
@@ -86,10 +96,13 @@ class Transform(NamedTuple):
         }
 
     def labelled(self, labels: tuple[str, ...]) -> tuple[str, ...]:
-        each = zip(labels, self.kinds.tolist(), strict=True)
-        return tuple(
-            type(label)(f"{KINDS[kind]}({label})") if kind else label for label, kind in each
-        )
+        def named(label: str, kind: int, lower: float, width: float) -> str:
+            inner = f"{label} {'-' if lower > 0 else '+'} {abs(lower):g}" if lower else label
+            if width != 1:
+                inner = f"({inner}) / {width:g}" if lower else f"{inner} / {width:g}"
+            return type(label)(f"{KINDS[kind]}({inner})") if kind else label
+
+        return tuple(map(named, labels, *(part.tolist() for part in self)))
 
 
 def read_transform(given: Any, names: tuple[str, ...] | None, n_columns: int) -> Transform | None:
@@ -106,7 +119,8 @@ def read_transform(given: Any, names: tuple[str, ...] | None, n_columns: int) ->
 
 def _read_form(form: Any) -> tuple[int, float, float]:
     name, *rest = form if isinstance(form, tuple | list) and form else (form,)
-    match name, as_floats(rest, "Each number in transform").tolist():
+    is_numeric = all(isinstance(value, Real) and math.isfinite(value) for value in rest)
+    match name, list(map(float, rest)) if is_numeric else None:
         case None, []:
             return 0, 0.0, 1.0
         case "log" | "logit" | "asinh", []:
@@ -114,7 +128,8 @@ def _read_form(form: Any) -> tuple[int, float, float]:
         case "log", [float(lower)]:
             return _LOG, lower, 1.0
         case "logit", [float(lower), float(upper)] if lower < upper:
-            return _LOGIT, lower, upper - lower
+            width = upper - lower  # which must not let `upper` itself in
+            return _LOGIT, lower, math.nextafter(width, 0) if lower + width > upper else width
         case "asinh", [float(width)] if width > 0:
             return _ASINH, 0.0, width
     raise ValueError(f"transform takes {_FORMS}, or a dict of them by column; not {form!r}.")
@@ -130,11 +145,12 @@ def transformed(table: Table, transform: Transform | None) -> Table:
     for part in pieces(values.shape):
         values[part] = transform.forward(table.values[part].astype(float))
         for row, j in np.argwhere(np.isinf(values[part]))[:1]:
+            wider = _WIDER[transform.kinds[j] == _LOGIT]
             raise ValueError(
                 f"x holds {table.values[part][row, j]:g} in row {part.start + row}, "
                 f"{table.column(j)}, but its {KINDS[transform.kinds[j]]} transform needs values "
-                f"strictly between {transform.limits[0][j]:g} and {transform.limits[1][j]:g}. Move "
-                'that limit, as in ("log", -1), or use "asinh".'
+                f"strictly between {transform.limits[0][j]:g} and {transform.limits[1][j]:g}. A "
+                f"model with wider limits would take it, as in {wider}."
             )
     return replace(table, values=values, transform=transform)
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxgmm.data.transforms import Transform, read_transform
 from jaxgmm.data.validation import as_count, as_key, as_number
 from jaxgmm.plot.canvas import (
     INK,
@@ -64,6 +65,7 @@ def predictive_check(
         )
     level, n_draws = as_number(level, "level", 0, 1), as_count(n_draws, "n_draws")
     rows, rng = model.read_rows(x, on_fitted_scale=True), np.random.default_rng(as_key(seed))
+    transform = read_transform(model.transform, model.column_labels, size)
     model, width = lighter(model, n_draws).on_fitted_scale(), int(np.ceil(np.sqrt(size)))
     height = -(-size // width)
     fig = fig or plt.figure(figsize=(3 * width + 2.6, 2.3 * height + 1), layout="constrained")
@@ -72,7 +74,7 @@ def predictive_check(
         name_axes(ax, name, "rows" * (j % width == 0), 30)
         if not len(values):
             continue
-        edges = _bin_edges(values)
+        edges = _bin_edges(values, transform and transform.of_columns([j]))
         counts = _simulated_counts(model.marginal(name), edges, len(values), n_draws, rng)
         low, middle, high = np.quantile(counts, 0.5 + np.array([-0.5, 0, 0.5]) * level, 0)
         band = f"simulated, {100 * level:g}% band"
@@ -86,13 +88,27 @@ def predictive_check(
     return fig
 
 
-def _bin_edges(values: Float[NDArray, " N"]) -> Float[NDArray, " edges"]:
-    """Each bin spans equally many steps of rounded values, or the rounding would show as misfit."""
-    low, high = np.quantile(values, [0.002, 0.998], method="nearest")
-    steps = np.diff(np.unique(values))
-    step = steps.min() if len(steps) else max(abs(low), 1) / _N_BINS
-    width = step * max(np.ceil((high - low) / min(_N_BINS, 2 * len(values) ** 0.5) / step), 1)
-    return low - step / 2 + width * np.arange(-2, (high - low) // width + 4)
+def _bin_edges(values: Float[NDArray, " N"], transform: Transform | None) -> NDArray:
+    """On the fitted scale. Among rounded values they lie halfway, in the user's units, or the
+    rounding would show as misfit."""
+    least, low, high, most = np.quantile(values, [0.002, 0.05, 0.95, 0.998], method="nearest")
+    if high > low:  # heavy tails must not squeeze the rest into a few bins
+        least, most = max(least, 2 * low - high), min(most, 2 * high - low)
+    distinct, counts = np.unique(values, return_counts=True)
+    grid = distinct[counts > 1]
+    width = (most - least) / min(_N_BINS, 2 * len(values) ** 0.5) or max(abs(least), 1) / _N_BINS
+    if len(grid) < 2 or 2 * counts[counts > 1].sum() < len(values):
+        return least + width * np.arange(-2.5, (most - least) / width + 3)
+    step = np.median(np.diff(grid))
+    width = step * np.ceil(width / step)
+    edges = least - step / 2 + width * np.arange(-1, (most - least) / width + 3)
+    given = grid if transform is None else transform.inverse(grid[:, None])[:, 0]
+    given = np.pad(given, 1, "reflect", reflect_type="odd")
+    halfway = (given[1:] + given[:-1]) / 2
+    halfway = halfway if transform is None else transform.forward(halfway[:, None])[:, 0]
+    moved = halfway[np.searchsorted(grid, edges)]
+    is_near = (abs(moved - edges) < width) | ((edges > halfway[0]) & (edges < halfway[-1]))
+    return np.unique(np.where(is_near & np.isfinite(moved), moved, edges))
 
 
 def _simulated_counts(

@@ -38,8 +38,8 @@ def profiles(
 ) -> Axes:
     """Each component's mean in each column, with intervals.
 
-    They are credible intervals for a posterior, and come from `standard_errors` for a fit.
-    Components that are usually empty are left out.
+    They are credible intervals for a posterior, and come from `standard_errors` for a fit that
+    holds its rows. Components that are usually empty are left out.
 
     Parameters
     ----------
@@ -103,7 +103,7 @@ def _overall(model: Distribution, shown: list[int], means: NDArray) -> tuple[NDA
 
 def _ends_of_means(model: Distribution, shown: list[int], level: float) -> Float[NDArray, "2 K D"]:
     chances = 0.5 + np.array([-0.5, 0.5]) * level
-    if isinstance(model, Fit):
+    if isinstance(model, Fit) and model.holds_rows:
         errors = model.standard_errors().means[shown]
         return model.means[shown] + special.ndtri(chances)[:, None, None] * errors
     return np.nanquantile(_held_means(model, shown), chances, 0)
@@ -128,7 +128,10 @@ def uncertainty(model: Distribution, x: Any, *, ax: Axes | None = None) -> Axes:
     --------
     >>> ax = gm.plot.uncertainty(fit, x)
     """
-    shares = lighter(model).predict_proba(some_rows(model, x, on_fitted_scale=False))
+    rows = some_rows(model, x, on_fitted_scale=False)
+    if not len(rows := rows[np.isfinite(rows).any(1)]):
+        raise ValueError("x has no row with a value.")
+    shares = lighter(model).predict_proba(rows)
     shares = shares[np.lexsort([-shares.max(1), shares.argmax(1)])]
     ax, edges, labels = ax or new_axes(3.6), np.linspace(0, 100, len(shares) + 1), shares.argmax(1)
     # A row's own component lies at the bottom, so that its height is read off the axis.

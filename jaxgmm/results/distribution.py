@@ -228,7 +228,11 @@ class Distribution(Predictions):
             and not (self.columns and own_names(x))
         ):
             x = read_new_rows(x, self.n_features, None)[:, rest]
-        given = read_new_rows(x, len(rest), self.columns and tuple(self.columns[j] for j in rest))
+        given = read_new_rows(
+            [x] if np.isscalar(x) else x,
+            len(rest),
+            self.columns and tuple(self.columns[j] for j in rest),
+        )
         rows = np.full((len(given), self.n_features), np.nan)
         rows[:, rest] = given
         table = self._read_table(rows, None, groups)
@@ -249,6 +253,11 @@ class Distribution(Predictions):
         """
         from jaxgmm.results.numpyro_export import MixtureDistribution
 
+        if self.noise_bounds is not None:
+            raise ValueError(
+                "Noise has the same density everywhere, so this is no proper distribution. For a "
+                'likelihood use numpyro.factor with log_density; for a prior, family="t".'
+            )
         return MixtureDistribution(self, self._ensemble.transform)
 
     def _laws(self, predictive: Predictive | None = None) -> Laws:
@@ -265,7 +274,7 @@ class Distribution(Predictions):
     def _cdf(self, laws: Laws, x: Float[NDArray, " N"], upper: bool) -> Float[NDArray, " N"]:
         if (transform := self._ensemble.transform) is not None:
             x = transform.forward(x[:, None])[:, 0]
-        return laws.mirrored().cdf(-x) if upper else laws.cdf(x)
+        return laws.cdf(x, upper)
 
     def _quantiles(self, laws: Laws, q: Float[NDArray, " N"], upper: bool) -> Float[NDArray, " N"]:
         values = -laws.mirrored().quantiles(q) if upper else laws.quantiles(q)
@@ -274,7 +283,9 @@ class Distribution(Predictions):
     def _read_values(self, x: Any) -> Float[NDArray, " N"]:
         """Of the one column. Unlike a row's, they may be infinite."""
         is_table = hasattr(x, "columns") or hasattr(x, "name") or np.ndim(x) > 1
-        return self.read_rows(x)[:, 0].astype(float) if is_table else np.array(x, float, ndmin=1)
+        if is_table:
+            return self.read_rows(x)[:, 0].astype(float)
+        return np.ma.array(x, float, ndmin=1).filled(np.nan)
 
     def _simulate(self, ensemble: Ensemble, n: int, seed: Any) -> tuple[NDArray, NDArray]:
         n = as_count(n, "n", least=0)

@@ -137,6 +137,11 @@ class Fit(Mixture):
         return [self, *self._runners_up]
 
     @property
+    def holds_rows(self) -> bool:
+        """Whether it can give standard errors, which one from a file cannot."""
+        return self._source is not None
+
+    @property
     def n_iter(self) -> int:
         """The number of EM steps in `history`."""
         return len(self.history) - 1

@@ -29,6 +29,11 @@ class MixtureDistribution(dist.Distribution):
         return self.limits
 
     def log_prob(self, value: Array, intermediates: Any = None) -> Array:
+        if jnp.shape(value)[-1:] != self.event_shape:
+            raise ValueError(
+                f"Values must end in an axis of {self.model.n_features}, even for one column, as "
+                f"in y[:, None]; their shape is {jnp.shape(value)}."
+            )
         rows = jnp.asarray(value, float).reshape(-1, *self.event_shape)
         return self.model.traced_log_density(rows).reshape(jnp.shape(value)[:-1])
 
@@ -38,7 +43,12 @@ class MixtureDistribution(dist.Distribution):
         def simulate(words: NDArray) -> NDArray:
             seed = int.from_bytes(np.asarray(words).tobytes())
             rows = self.model.simulate(math.prod(sample_shape), seed=seed)
-            return rows.reshape(like.shape).astype(like.dtype)
+            rows = rows.reshape(like.shape).astype(like.dtype)
+            return (
+                rows
+                if self.limits is constraints.real_vector
+                else self.limits.transform.inside(rows)
+            )
 
         return jax.pure_callback(simulate, like, key_words(key), vmap_method="sequential")
 

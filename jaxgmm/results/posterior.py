@@ -349,8 +349,8 @@ class Posterior(Mixtures):
         return arviz_export.export(
             parameters,
             self._trace.draws._replace(log_likelihood=self.log_likelihood),
-            self.column_labels,
-            self._ensemble.in_users_units(table.values),
+            self.fitted_labels,
+            table.values,
             pointwise,
             self.groups,
         )

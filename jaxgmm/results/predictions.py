@@ -76,7 +76,9 @@ class Predictions(Result):
         """
         if is_traced(x, errors):
             rows, extras, shape = self._read_traced(x, errors, groups)
-            return traced.memberships(self._aligned, rows, extras).reshape(*shape, -1)
+            return traced.memberships(self._aligned, rows, extras).reshape(
+                *shape, self._ensemble.n_sources
+            )
         table = self._read_table(x, errors, groups)
         return prediction.memberships(self._aligned, table)
 

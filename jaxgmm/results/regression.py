@@ -82,6 +82,34 @@ class Regression:
         result = self._ensemble.in_users_units(result, self._chosen)
         return result[slice(None) if np.ndim(q) else 0][..., self._last_axis]
 
+    def cdf(self, y: Any, *, upper: bool = False) -> Float[NDArray, "N ..."]:
+        """For each column on its own, the chance of a value up to `y`; from draws as in `quantile`.
+
+        Parameters
+        ----------
+        y : number, or array that broadcasts to the shape of `mean()`
+        upper : bool
+            Give the chance of a greater value.
+
+        Returns
+        -------
+        array of shape (N,) or (N, columns)
+
+        Examples
+        --------
+        >>> model.regress([0, 5], 1).cdf(5, upper=True).round(2)
+        array([0. , 0.5])
+        """
+        result = np.empty((len(self._table.values), len(self._chosen)))
+        result[:, self._last_axis] = np.ma.array(y, float).filled(np.nan)
+        own = self._ensemble.transform and self._ensemble.transform.of_columns(self._chosen)
+        result = result if own is None else own.forward(result)
+        with showing():
+            for values, column in zip(result.T, self._chosen, strict=True):
+                for rows, laws in laws_given(self._ensemble, self._table, column):
+                    values[rows] = laws.cdf(values[rows], upper)
+        return result[:, self._last_axis]
+
     def simulate(self, n_draws: int, *, seed: Any = None) -> Float[NDArray, "n_draws N ..."]:
         """Joint draws of the columns. For a posterior, each table comes from one of its draws.
 

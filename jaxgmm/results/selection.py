@@ -132,8 +132,8 @@ class Selection:
         verdict = f"The data clearly favour {named(self.choice)}."
         if self.rivals:
             verdict = (
-                f"The data do not settle the question: {named(self.choice)} scores best, "
-                f"but not clearly better than {text.listing(list(map(named, self.rivals)), 8)}."
+                f"The data do not settle the question: {named(self.choice)} comes first, "
+                f"but is not clearly better than {text.listing(list(map(named, self.rivals)), 8)}."
             )
         if len(self.scores) > 1 and self.n_components == max(self.scores):
             verdict += " It is the largest K tried, so a larger one may score better still."

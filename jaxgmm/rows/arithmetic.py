@@ -18,6 +18,9 @@ class Arithmetic(NamedTuple):
     """Expand about each component's own mean: exact at any distance, and several times slower."""
     quick_odds: bool = False
     """Take exponentials and logarithms in float32. They come after all cancellation."""
+    whitens: bool = False
+    """Score complete rows by their whitened offsets, which strong correlations harm far less. It
+    serves where no finer type is to be had."""
 
     @property
     def odds_dtype(self) -> np.dtype:
@@ -32,6 +35,7 @@ SINGLE = Arithmetic("float32", centred=False)
 DOUBLE = Arithmetic("float64", centred=False)
 MIXED = Arithmetic("float64", centred=False, quick_odds=True)
 CENTRED = Arithmetic("float64", centred=True)
+WHITENED = CENTRED._replace(whitens=True)
 
 
 def exact_arithmetic(structure: Structure, parameters: Parameters) -> Arithmetic:

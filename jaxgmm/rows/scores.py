@@ -17,10 +17,10 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
-from jaxgmm.numerics.linalg import gather
+from jaxgmm.numerics.linalg import gather, matmul
 from jaxgmm.rows import errors
 from jaxgmm.rows.arithmetic import Arithmetic
-from jaxgmm.rows.contraction import evaluate
+from jaxgmm.rows.contraction import evaluate, offsets
 from jaxgmm.rows.features import features_of
 from jaxgmm.rows.missing import Conditional, marginalise
 from jaxgmm.rows.products import is_fused
@@ -67,6 +67,8 @@ class Scorer(NamedTuple):
     """The coefficients in the type of the pass."""
     peaks: Float[Array, " K"]
     parameters: Parameters
+    whitener: Float[Array, "G D D"] | None = None
+    """If complete rows are to be whitened."""
 
     @property
     def family(self) -> Family:
@@ -101,7 +103,8 @@ def make_scorer(
     is_constant = np.arange(coefficients.shape[1])[None] == 0
     coefficients += jnp.where(is_constant, (peaks - penalty)[:, None], 0)
     rounded = coefficients.astype(arithmetic.available_dtype)
-    return Scorer(coefficients, origin, rounded, peaks, parameters)
+    whitener = parameters.whitener if arithmetic.whitens and structure.is_dense else None
+    return Scorer(coefficients, origin, rounded, peaks, parameters, whitener)
 
 
 def score(
@@ -117,6 +120,9 @@ def score(
     missing: Conditional | None = None
     if "errors" in block.extras:
         linear, missing = errors.marginalise(structure, scorer.parameters, scorer.origin, block)
+    elif block.pattern is None and scorer.whitener is not None:
+        whitened = matmul(scorer.whitener, offsets(block, scorer.origin)[:, 1:])
+        linear = peaks - (whitened**2).sum(1) / 2
     elif block.pattern is None:
         linear = evaluate(structure, scorer.origin, block, scorer.rounded)
     else:

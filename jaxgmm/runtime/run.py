@@ -136,13 +136,13 @@ class Run:
             raise ValueError(too_little_weight(self.total_weight, purpose))
 
     def read_start(self, start: Any) -> Parameters:
-        if own := getattr(start, "transform", None):
-            labels = (start.columns and self.table.names) or start.column_labels
-            is_alike = len(labels) == self.table.values.shape[1]  # or `read_start` says so
-            if is_alike and own != (
-                self.table.transform and self.table.transform.described(labels)
-            ):
-                raise ValueError(f"init is on another scale than x; pass transform={own}.")
+        if len(labels := getattr(start, "column_labels", ())) == self.table.values.shape[1]:
+            labels, own = (start.columns and self.table.names) or labels, self.table.transform
+            if start.transform != (own and own.described(labels)):
+                raise ValueError(
+                    f"init is on another scale than x: its transform is {start.transform}. Give "
+                    "both the same one."
+                )
         is_kept = None if self.redundant is None else ~self.redundant.is_dropped
         return given.read_start(start, self.model, self.columns.units, self.table.names, is_kept)
 
