@@ -36,7 +36,6 @@ def test_the_arguments_and_defaults_are_scikit_learns():
     assert ours.get_params() == theirs.get_params()
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("covariance_type", slow_except("tied", COVARIANCE_TYPES))
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(

@@ -28,7 +28,6 @@ MODELS = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", slow_except("transformed", MODELS))
 def test_jit_vmap_and_grad_give_the_plain_answers(name):
     model = MODELS[name]()
