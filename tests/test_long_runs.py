@@ -24,6 +24,7 @@ def assert_same(a, b):
     np.testing.assert_array_equal(a.covariances, b.covariances)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_until_it_converges_and_keeps_its_shape():
     assert not gm.sample(SLOW, 2, n_draws=1000).diagnose().ok
     post = gm.sample(SLOW, 2)

@@ -79,6 +79,7 @@ def test_legends_give_each_component_and_its_weight(post):
     assert len(gm.plot.pairs(post, fig=Figure()).legends[0].get_texts()) == 2
 
 
+@pytest.mark.slow
 def test_profiles_show_means_and_intervals(post):
     fit = gm.fit(FRAME, 2)
     ends = {

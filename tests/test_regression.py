@@ -47,6 +47,7 @@ def test_one_gaussian_gives_the_regression_line():
     np.testing.assert_allclose(model.regress(x, [1]).quantile(0.9), line.ppf(0.9)[:, None])
 
 
+@pytest.mark.slow
 def test_means_draws_and_quantiles_agree_in_the_users_units():
     model = random_model(0, transform={"a": "log", "c": "logit"})
     rows = model.simulate(3, seed=0)

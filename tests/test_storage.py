@@ -65,6 +65,7 @@ def test_other_results_round_trip(tmp_path):
     assert list(map(repr, gm.load(tmp_path / "fit.npz").optima)) == list(map(repr, fit.optima))
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_finished_draws(monkeypatch):
     whole, advance = gm.sample(X, 2, n_draws=150, **RUN), driver._Advance.group
 

@@ -44,6 +44,7 @@ def test_jit_vmap_and_grad_give_the_plain_answers(name):
     np.testing.assert_allclose(slopes, np.transpose(expected), 5e-3, 2e-3)
 
 
+@pytest.mark.slow
 def test_one_column_takes_bare_values_and_traced_errors():
     model = gm.Mixture([1], [1], [4])
     assert jax.grad(model.log_density)(3.0) == pytest.approx(-0.5)
@@ -64,6 +65,7 @@ def test_noise_is_no_distribution():
         MODELS["t and noise"]().to_numpyro()
 
 
+@pytest.mark.slow
 def test_a_numpyro_distribution_has_the_models_density_and_draws():
     model = MODELS["transformed"]()
     law = model.to_numpyro()

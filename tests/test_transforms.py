@@ -92,6 +92,7 @@ def test_derived_and_saved_models_keep_the_transform(fit, tmp_path):
             np.testing.assert_allclose(again.simulate(5, seed=0), model.simulate(5, seed=0))
 
 
+@pytest.mark.slow
 def test_imputations_are_in_the_users_units(fit):
     rows = FRAME[38:42].assign(price=np.nan, share=[np.nan, 20, np.nan, 90])
     draws = np.array(fit.impute(rows, n_draws=4000, seed=0))

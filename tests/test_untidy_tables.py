@@ -34,6 +34,7 @@ def test_more_search_keeps_the_cultivars():
         assert adjusted_rand_score(labels, gm.fit(x, 3, **options).predict(x)) >= 0.9, options
 
 
+@pytest.mark.slow
 def test_a_regularised_fit_says_when_it_ran_out_of_steps():
     x = np.r_[np.zeros(100), blobs([20, 20.5, 21], 100)[:, 0]]
     with pytest.warns(gm.ConvergenceWarning, match="max_iter=1 "):
@@ -169,6 +170,7 @@ def test_a_table_of_one_value():
     assert fit.regularised and fit.means.tolist() == [[7, 7]] and fit.covariances.max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_ridge_is_the_variance_of_a_point_mass():
     x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
     fit = gm.fit(x, 2, reg_covar=1e-6)
