@@ -117,6 +117,13 @@ def test_the_predictive_check_covers_a_true_model_and_not_a_wrong_one(digits):
     assert share_covered(true, x) > 0.8 and share_covered(gm.Mixture([1], [0], [5]), x) < 0.5
 
 
+def test_the_predictive_check_counts_what_it_leaves_off_the_axis():
+    model = gm.Mixture([1], [10], [4])
+    x = np.r_[model.simulate(500, seed=0)[:, 0].round(), [-999] * 5]
+    (ax,) = gm.plot.predictive_check(model, x, fig=Figure()).axes
+    assert ax.get_title("right") == "5 beyond the axis" and ax.get_xlim()[0] > -5
+
+
 def test_the_predictive_check_takes_counts_on_a_log_scale():
     true = gm.Mixture([1], [1], [0.5], transform=("log", -1))
     assert share_covered(true, true.simulate(1000, seed=0).round().clip(0)) > 0.8

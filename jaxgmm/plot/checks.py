@@ -83,6 +83,8 @@ def predictive_check(
         centres, observed = (edges[1:] + edges[:-1]) / 2, np.histogram(values, edges)[0]
         ax.plot(centres, observed, "o", color=INK, ms=3, clip_on=False, label="observed")
         ax.set_ylim(0, None)
+        if hidden := len(values) - observed.sum():
+            ax.set_title(f"{hidden:,} beyond the axis", loc="right", fontsize="small")
     entries = max((ax.get_legend_handles_labels() for ax in fig.axes), key=lambda e: len(e[0]))
     fig.legend(*entries, frameon=False, ncols=3, loc="outside upper center")
     return fig
@@ -95,7 +97,7 @@ def _bin_edges(values: Float[NDArray, " N"], transform: Transform | None) -> NDA
     if high > low:  # heavy tails must not squeeze the rest into a few bins
         least, most = max(least, 2 * low - high), min(most, 2 * high - low)
     distinct, counts = np.unique(values, return_counts=True)
-    grid = distinct[counts > 1]
+    grid = distinct[(counts > 1) & (distinct >= least) & (distinct <= most)]
     width = (most - least) / min(_N_BINS, 2 * len(values) ** 0.5) or max(abs(least), 1) / _N_BINS
     if len(grid) < 2 or 2 * counts[counts > 1].sum() < len(values):
         return least + width * np.arange(-2.5, (most - least) / width + 3)

@@ -44,11 +44,9 @@ class MixtureDistribution(dist.Distribution):
             seed = int.from_bytes(np.asarray(words).tobytes())
             rows = self.model.simulate(math.prod(sample_shape), seed=seed)
             rows = rows.reshape(like.shape).astype(like.dtype)
-            return (
-                rows
-                if self.limits is constraints.real_vector
-                else self.limits.transform.inside(rows)
-            )
+            if isinstance(self.limits, _WithinLimits):
+                rows = self.limits.transform.inside(rows)
+            return rows
 
         return jax.pure_callback(simulate, like, key_words(key), vmap_method="sequential")
 
