@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import blobs, faithful, load, log_density, slow_except
+from helpers import blobs, faithful, load, log_density
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
@@ -51,7 +51,8 @@ def assert_has_form(scales, name):
         same(shapes @ shapes[0], shapes[0] @ shapes, rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", slow_except("EVE", MCLUST))
+@pytest.mark.parametrize("name", MCLUST)
+@pytest.mark.slow
 def test_known_labels_give_mclusts_estimate(name):
     n_parameters, log_likelihood, _ = MCLUST[name]
     fit = gm.fit(IRIS, 3, covariance_type=name, labels=SPECIES)

@@ -39,7 +39,8 @@ def intervals_under_a_stated_scale(monkeypatch):
 
 @pytest.mark.usefixtures("intervals_under_a_stated_scale")
 @pytest.mark.parametrize("method", slow_except("blocked", ["blocked", "collapsed"]))
-@pytest.mark.parametrize("covariance_type", slow_except("full", CONJUGATE_TYPES))
+@pytest.mark.parametrize("covariance_type", CONJUGATE_TYPES)
+@pytest.mark.slow
 def test_intervals_match_enumeration(method, covariance_type):
     post = gm.sample(WHOLE, 3, method=method, covariance_type=covariance_type, prior=TIGHT, **RUN)
     model = WHOLE, 3, TIGHT, covariance_type

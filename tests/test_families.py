@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import untidy
-from helpers import COVARIANCE_TYPES, blobs, load, slow_except
+from helpers import COVARIANCE_TYPES, blobs, load
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
@@ -112,7 +112,8 @@ def test_outlier_scores_follow_the_tails(scales):
     np.testing.assert_allclose(model.outlier_score(x), expected, rtol=0.02, atol=0.01)
 
 
-@pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
+@pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.slow
 def test_em_ends_at_a_maximum_with_missing_values_weights_and_labels(covariance_type):
     x, weights = with_missing(ROWS), 1 + np.arange(400) % 3
     known = np.where(np.arange(400) < 20, LABELS, -1)

@@ -32,6 +32,7 @@ def enumeration_z():
     return exact.Enumeration(exact.X, 3, exact.PRIOR).worst_z(post)
 
 
+@pytest.mark.slow
 def test_matches_enumeration(as_gpu):
     assert enumeration_z() < 4.5
 

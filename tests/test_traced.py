@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
-from helpers import blobs, slow_except
+from helpers import blobs
 from numpyro import distributions as dist
 from numpyro import infer
 from scipy import stats
@@ -28,7 +28,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except("transformed", MODELS))
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_jit_vmap_and_grad_give_the_plain_answers(name):
     model = MODELS[name]()
     x = model.simulate(4, seed=0)

@@ -43,6 +43,7 @@ def test_a_regularised_fit_says_when_it_ran_out_of_steps():
     assert gm.fit(x, 3).converged
 
 
+@pytest.mark.slow
 def test_a_point_mass_is_regularised_and_leaves_the_other_component_as_it_is():
     x, _ = TABLES["zeros beside a bell"](np.random.default_rng(0))
     fit = gm.fit(x, 2)
