@@ -82,10 +82,19 @@ class Ensemble:
             return whole
         return replace(whole, units=redundant.units, parameters=redundant.widen(self.parameters))
 
+    def transform_of(self, columns: list[int] | None) -> Transform | None:
+        """Of these columns or all; None if none of them has one."""
+        own = self.transform
+        return own if own is None or columns is None else own.of_columns(columns)
+
+    def on_fitted_scale(self, values: NDArray, columns: list[int] | None = None) -> NDArray:
+        """From the user's units, for these columns or all."""
+        own = self.transform_of(columns)
+        return values if own is None else own.forward(values)
+
     def in_users_units(self, values: NDArray, columns: list[int] | None = None) -> NDArray:
         """From the fitted scale, for these columns or all."""
-        own = self.transform
-        own = own if own is None or columns is None else own.of_columns(columns)
+        own = self.transform_of(columns)
         return values if own is None else own.inverse(values)
 
     @property

@@ -25,10 +25,16 @@ def log_density(
     ensemble: Ensemble, table: Table, predictive: Predictive | None = None
 ) -> Float[NDArray, " N"]:
     """Log of the density averaged over the members, or over their Student-t predictives."""
-    predictive = None if "errors" in table.extras else predictive
-    query = DENSITY if predictive is None else PREDICTIVE_DENSITY
+    query, predictive = density_query(predictive, table.extras)
     logs = _log_mean(query, ensemble, table, predictive)
     return np.subtract(logs, _log_volume(ensemble, table), out=logs)
+
+
+def density_query(predictive: Predictive | None, extras: dict) -> tuple[Query, Predictive | None]:
+    """With the predictive that it scores, which rows with errors cannot use."""
+    if predictive is None or "errors" in extras:
+        return _DENSITY, None
+    return _PREDICTIVE_DENSITY, predictive
 
 
 def memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N sources"]:
@@ -131,8 +137,8 @@ def _entropy_and_class(structure: Structure, scorer: Scorer, block: Block) -> Fl
     return jnp.stack([entropy, jnp.where(scores.odds == 1, sources, 0).max(0)])
 
 
-DENSITY = Query(make_scorer, _scores, _add_densities)
-PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
+_DENSITY = Query(make_scorer, _scores, _add_densities)
+_PREDICTIVE_DENSITY = Query(make_predictive_scorer, score_predictive, _add_densities)
 MEMBERSHIP = Query(make_scorer, _probabilities, add_members)
 _EACH_DENSITY = Query(make_scorer, _log_densities, keep_members)
 _EACH_MEMBERSHIP = Query(make_scorer, _probabilities, keep_members)

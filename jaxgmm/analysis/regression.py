@@ -42,7 +42,7 @@ def laws_given(
 def transformed_means(ensemble: Ensemble, table: Table, column: int) -> Float[NDArray, " N"]:
     """In the user's units. Over several members it is their median, since one whose empty component
     is very wide could outweigh all the others."""
-    own = ensemble.transform and ensemble.transform.of_columns([column])
+    own = ensemble.transform_of([column])
     result = np.empty(len(table.values))
     assert own is not None
     for rows, laws in laws_given(ensemble, table, column):

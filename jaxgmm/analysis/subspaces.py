@@ -19,7 +19,7 @@ def marginal(ensemble: Ensemble, columns: list[int]) -> Ensemble:
         ensemble,
         structure=ensemble.structure.of_columns(),
         units=take(ensemble.units, columns),
-        transform=ensemble.transform and ensemble.transform.of_columns(columns),
+        transform=ensemble.transform_of(columns),
         parameters=old._replace(means=means, whitener=whitener, family=family),
     )
 
@@ -42,7 +42,7 @@ def conditional(
         )
     means = old.means[..., rest] + (0 if slopes is None else structure.whiten(slopes, surprise))
     new = Parameters(log_softmax(logs, -1), means, whitener, family.of_columns(rest))
-    transform = ensemble.transform and ensemble.transform.of_columns(rest)
+    transform = ensemble.transform_of(rest)
     return Ensemble(
         structure, take(ensemble.units, rest), new, ensemble.device, transform=transform
     )

@@ -30,12 +30,11 @@ def log_density(
     ensemble: Ensemble, x: Float[Array, "N D"], extras: dict, predictive: Predictive | None
 ) -> Float[Array, " N"]:
     with usual_promotion():
-        predictive, transform = None if "errors" in extras else predictive, ensemble.transform
-        query = prediction.DENSITY if predictive is None else prediction.PREDICTIVE_DENSITY
+        query, predictive = prediction.density_query(predictive, extras)
         logs = _over_members(query, ensemble, x, extras, jnp.logaddexp, -jnp.inf, predictive)
         log_scales = jnp.where(jnp.isnan(x), 0, np.log(ensemble.units.scale)).sum(1)
         logs -= math.log(ensemble.size) + log_scales
-        if transform is None:
+        if (transform := ensemble.transform) is None:
             return logs
         logs += transform.log_slopes(transform.forward(x))
         return jnp.where(transform.is_outside(x).any(1), -jnp.inf, logs)

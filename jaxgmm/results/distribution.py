@@ -272,9 +272,7 @@ class Distribution(Predictions):
         return Laws.of(ensemble.pick(np.arange(ensemble.size)[None]))
 
     def _cdf(self, laws: Laws, x: Float[NDArray, " N"], upper: bool) -> Float[NDArray, " N"]:
-        if (transform := self._ensemble.transform) is not None:
-            x = transform.forward(x[:, None])[:, 0]
-        return laws.cdf(x, upper)
+        return laws.cdf(self._ensemble.on_fitted_scale(x[:, None])[:, 0], upper)
 
     def _quantiles(self, laws: Laws, q: Float[NDArray, " N"], upper: bool) -> Float[NDArray, " N"]:
         values = -laws.mirrored().quantiles(q) if upper else laws.quantiles(q)

@@ -102,8 +102,7 @@ class Regression:
         """
         result = np.empty((len(self._table.values), len(self._chosen)))
         result[:, self._last_axis] = np.ma.array(y, float).filled(np.nan)
-        own = self._ensemble.transform and self._ensemble.transform.of_columns(self._chosen)
-        result = result if own is None else own.forward(result)
+        result = self._ensemble.on_fitted_scale(result, self._chosen)
         with showing():
             for values, column in zip(result.T, self._chosen, strict=True):
                 for rows, laws in laws_given(self._ensemble, self._table, column):
