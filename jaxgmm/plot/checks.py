@@ -157,7 +157,7 @@ def selection(result: Selection, *, ax: Axes | None = None) -> Axes:
         )
         ax.errorbar(counts, scores, 2 * np.nan_to_num(errors), fmt=style, ms=4, label=label)
     if reach < np.inf:
-        ax.set_ylim(np.sort(result.choice.score - sign * np.array([least - reach / 20, reach])))
+        ax.set_ylim(*np.sort(result.choice.score - sign * np.array([least - reach / 20, reach])))
     ax.plot(
         result.n_components, result.choice.score, "o", ms=12, mfc="none", color=INK, label="best"
     )
