@@ -135,10 +135,10 @@ class EMStep(Algorithm):
             & (state.n_iter >= state.min_iter)
             & (abs(gain) < jnp.maximum(state.tol, noise) * target.data.total_weight),
         }
-        status = jnp.float32(Status.RUNNING)
+        status = jnp.int32(Status.RUNNING)
         for outcome, happened in reversed(outcomes.items()):
-            status = jnp.where(happened, np.float32(outcome), status)
-        status = stored(status).astype(jnp.int32)
+            status = jnp.where(happened, np.int32(outcome), status)
+        status = stored(status)
         scored = state._replace(
             log_likelihood=log_likelihood,
             objective=objective,

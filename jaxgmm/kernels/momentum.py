@@ -68,7 +68,7 @@ class MomentumEM(EMStep):
             n_iter=state.n_iter + 1,
             momentum=Momentum(anchor, np.int32(0), np.False_),
         )
-        is_undone = stored((is_ahead & ~(has_risen & is_running)).astype(np.float32)) > 0
+        is_undone = stored(is_ahead & ~(has_risen & is_running))
         # An undone step is no reason for finer arithmetic, nor for coarser.
         error = jnp.where(is_undone, TOLERANCE, info.rounding_error)
         return select(is_undone, afresh, onward), info._replace(rounding_error=error)

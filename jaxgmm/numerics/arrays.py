@@ -8,6 +8,7 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgmm.numerics import hardware
 from jaxgmm.shapes import Array, PyTree
@@ -32,13 +33,11 @@ def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 
 
 def stored(values: Array) -> Array:
-    """The same values, which XLA computes only once on a CPU, as it never repeats a division.
+    """The same values, which a CPU computes only once, however often they are read.
 
     An accelerator does better to repeat the work than to store them.
     """
-    if hardware.traced().is_accelerator:
-        return values
-    return values / jnp.minimum(abs(values) + 1, 1)
+    return values if hardware.traced().is_accelerator else lax.optimization_barrier(values)
 
 
 def take(tree: PyTree, index: Array) -> PyTree:

@@ -201,7 +201,7 @@ def pass_over_rows(
         if allocated.multipliers is not None:
             counts = matmul(allocated.shares, rows[0]).astype(dtype)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
-        logs = [matmul(each, weights) for each in (densities, scored.scores.log_density)]
+        logs = [(each * weights).sum() for each in (densities, scored.scores.log_density)]
         unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums.features[:, 0])
         by_group = parameters.groups and _ByGroup.of(scored.block, allocated.shares)
         surplus = own.surplus

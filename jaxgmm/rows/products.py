@@ -1,6 +1,7 @@
 """The two products with a block's features, each in the way that suits a shape of model."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import lax
 from jaxgmm.data.blocks import Block
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
-from jaxgmm.numerics.arrays import lift
+from jaxgmm.numerics.arrays import lift, stored
 from jaxgmm.numerics.hardware import Hardware
 from jaxgmm.numerics.linalg import gather, matmul
 from jaxgmm.shapes import Array, Float, Int, NDArray
@@ -27,7 +28,9 @@ class Products(NamedTuple):
     """How many copies of the rows each chain makes. With none, chains share the features."""
 
 
+@cache
 def triangle_pairs(size: int) -> tuple[Int[NDArray, " F"], Int[NDArray, " F"]]:
+    """Always the same objects, or XLA would build a block's features once for each product."""
     left, right = np.triu_indices(size)
     return left.astype(np.int32), right.astype(np.int32)
 
@@ -98,6 +101,7 @@ def is_fused(structure: Structure, n_components: int, n_columns: int) -> bool:
 
 def _all_pairs(rows: Rows) -> Float[Array, "F B"]:
     i, j = triangle_pairs(len(rows))
+    rows = stored(rows)  # or each pair would convert its two entries again
     return gather(rows, i, 0) * gather(rows, j, 0)
 
 

@@ -17,6 +17,7 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
+from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import gather, matmul
 from jaxgmm.rows import errors
 from jaxgmm.rows.arithmetic import Arithmetic
@@ -51,8 +52,9 @@ def each_source(function: Callable[..., Array], *arrays: Array) -> Float[Array, 
 
 
 def normalise(log_joint: Float[Array, "K B"], dtype: np.dtype | None = None) -> Scores:
-    is_unrolled = len(log_joint) <= hardware.traced().fused_components
-    peak = reduce(jnp.maximum, log_joint) if is_unrolled else log_joint.max(0)
+    room = hardware.traced()
+    is_unrolled = not room.is_accelerator or len(log_joint) <= room.fused_components
+    peak = stored(reduce(jnp.maximum, log_joint)) if is_unrolled else log_joint.max(0)
     odds = each_source(lambda a, b: jnp.exp(jnp.asarray(a - b, dtype)), log_joint, peak[None])
     # Added in the order of `draw_labels`, so that rounding leaves no gap at the top of the CDF.
     return Scores(odds, reduce(jnp.add, odds), peak)
