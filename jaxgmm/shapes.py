@@ -2,7 +2,7 @@
 
 Axis names: C chains, S draws, N rows, B rows of one block, K components, D columns,
 E = 1 + D, F features,
-G covariance groups (K, or 1 when tied), V variances of one covariance that can differ.
+G distinct covariances (K, or 1 when tied), V variances of one covariance that can differ.
 """
 
 from typing import Any

@@ -48,7 +48,7 @@ SECTIONS = [
     quality.quality,
     quality.chosen,
     scale.first,
-    scale.gaps,
+    scale.missing,
     scale.memory,
     survey.single,
     survey.survey,

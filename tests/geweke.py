@@ -213,8 +213,8 @@ def smallest_p_value(
 ):
     """Run many copies from exact prior draws, then compare them with fresh prior draws.
 
-    `kinds` switches on the moves that sum the labels out; see `Marginal.n_kinds`. `extras` are
-    the rows' `errors`, or `GROUPS` as their `groups`.
+    `kinds` switches on the moves that sum the labels out; see `Marginal.moves_in_cycle`.
+    `extras` are the rows' `errors`, or `GROUPS` as their `groups`.
     """
     rng = np.random.default_rng(0)
     template = np.array([[0, 1], [1, 3], [2, 0], [3, 2], [5, 6]], float)

@@ -66,7 +66,7 @@ def test_real_tables_converge_by_default():
     assert gm.sample(faithful(), 3).diagnose().ok
     columns = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]
     post = gm.sample(load("penguins.csv", columns), 5)
-    assert post.diagnose().ok and post._trace.marginal.n_kinds[1] > 0
+    assert post.diagnose().ok and post._trace.marginal.moves_in_cycle[1] > 0
 
 
 class Killed(BaseException):

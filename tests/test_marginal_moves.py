@@ -121,7 +121,7 @@ GROUPS = np.repeat([[-10], [0.3], [10]], 4, axis=0) + np.tile([[-0.1], [0.1], [0
 def worst_z_between_modes():
     prior = gm.Prior(3, [0], 1e-4, 1, [[0.01]])
     post = gm.sample(GROUPS, 2, prior=prior, n_chains=64, n_draws=2000)
-    assert post._trace.marginal.n_kinds.all() and post._trace.modes is None
+    assert post._trace.marginal.moves_in_cycle.all() and post._trace.modes is None
     return exact.Enumeration(GROUPS, 2, prior).worst_z(post, [[-10], [10]])
 
 
@@ -149,7 +149,7 @@ def worst_z_between_counts():
     prior = gm.Prior(0.7, [0], 1e-4, 1, [[0.05]])
     post = gm.sample(x, counts, prior=prior, n_chains=128, n_draws=1000)
     clusters = post._trace.marginal.approximations.statistics.counts > 0
-    assert post._trace.marginal.n_kinds.all() and len(set(clusters.sum(1))) > 1
+    assert post._trace.marginal.moves_in_cycle.all() and len(set(clusters.sum(1))) > 1
     chances = special.softmax([exact.Enumeration(x, k, prior).log_evidence for k in counts])
     return z_scores((post.n_components_drawn[..., None] == counts).mean(1), chances).max()
 
@@ -191,7 +191,7 @@ OVERLAPPING = np.r_[blobs([0], size=5000), blobs([2], size=15_000, seed=1)]
 @pytest.mark.slow
 def test_the_warm_up_switches_hmc_on_where_it_pays_and_a_file_keeps_it(tmp_path):
     post = gm.sample(OVERLAPPING, 2)
-    assert post.diagnose().ok and post.thin == 1 and post._trace.marginal.n_kinds[0] == 1
+    assert post.diagnose().ok and post.thin == 1 and post._trace.marginal.moves_in_cycle[0] == 1
     gm.sample(OVERLAPPING, 2, n_draws=333).save(tmp_path / "part")
     np.testing.assert_array_equal(gm.load(tmp_path / "part").resume(667).means, post.means)
     assert gm.sample(blobs([0, 9], size=10_000), 2)._trace.marginal is None

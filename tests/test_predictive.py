@@ -20,14 +20,14 @@ pytestmark = pytest.mark.slow
 def random_students(covariance_type, n_columns, separation=1.0):
     """Three draws of two components, and an ensemble of their shape and size."""
     rng, structure = np.random.default_rng(0), read_type(covariance_type).structure
-    n_groups = 1 if covariance_type == "tied" else 2
-    roots = rng.normal(size=(3, n_groups, n_columns, n_columns + 3))
+    n_covariances = 1 if covariance_type == "tied" else 2
+    roots = rng.normal(size=(3, n_covariances, n_columns, n_columns + 3))
     parameters = Parameters(
         np.log(rng.dirichlet([3, 3], 3)),
         rng.normal(size=(3, 2, n_columns)) + np.array([[0], [3 * separation]]),
         structure.whitener(structure.from_dense(roots @ roots.swapaxes(2, 3))),
     )
-    dof = structure.width(n_columns) + rng.uniform(0, 30, (3, n_groups))
+    dof = structure.width(n_columns) + rng.uniform(0, 30, (3, n_covariances))
     units = Units(rng.normal(size=n_columns), rng.uniform(0.5, 2, n_columns))
     return Ensemble(structure, units, parameters), Predictive(parameters, rng.random((3, 2)), dof)
 

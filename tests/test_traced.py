@@ -55,6 +55,14 @@ def test_one_column_takes_bare_values_and_traced_errors():
         jax.jit(MODELS["plain"]().log_density)(np.zeros((4, 3)))
 
 
+@pytest.mark.slow
+def test_second_derivatives_under_vmap_are_the_precision():
+    model, x = gm.Mixture([1], [[0, 0]], PARTS["scales"][1]), np.eye(3, 2)
+    for outer in (jax.jacfwd, jax.jacrev):
+        bends = jax.vmap(outer(jax.grad(model.log_density)))(x)
+        np.testing.assert_allclose(bends, [-np.linalg.inv(PARTS["scales"][1])] * 3, 1e-4)
+
+
 def test_float32_copes_with_nearly_copied_columns():
     model = gm.Mixture([1], [[0, 0]], [[1, 0.99999], [0.99999, 1]])
     x = model.simulate(100, seed=0)

@@ -52,7 +52,8 @@ def test_enumeration_catches_a_wrong_conditional_of_k(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "jumps"),
     [
-        ({"counts": (1, 2, 3)}, True),
+        ({"counts": (1, 2, 3)}, False),
+        ({"counts": (1, 2, 3), "prior": gm.Prior(mean_precision=0.1)}, True),
         ({"counts": (1, 3), "prior": gm.Prior.richardson_green(), "noise": True}, False),
         ({"prior": gm.Prior(mean_covariance=[[3, 2], [2, 5]]), "covariance_type": "tied"}, False),
         (
@@ -63,7 +64,7 @@ def test_enumeration_catches_a_wrong_conditional_of_k(monkeypatch):
             False,
         ),
     ],
-    ids=["default prior", "Richardson and Green", "tied", "swaps"],
+    ids=["default prior", "jumps", "Richardson and Green", "tied", "swaps"],
 )
 def test_geweke(options, jumps):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, **options), jumps=jumps) > 1e-4
@@ -84,6 +85,12 @@ def test_galaxies_reproduce_richardson_and_greens_table():
     shares = np.bincount(post.n_components_drawn.ravel()) / post.n_components_drawn.size
     published = [0.061, 0.128, 0.182, 0.199, 0.160, 0.109, 0.071, 0.040]
     np.testing.assert_allclose(shares[3:11], published, atol=0.02)
+
+
+@pytest.mark.slow
+def test_the_default_prior_bounds_k_on_a_short_table():
+    post = gm.sample(load("galaxies.csv", ["velocity"]), range(1, 21))
+    assert post.diagnose().ok and 4 <= np.median(post.n_components_drawn) <= 7
 
 
 def test_richardson_greens_prior_matches_quadrature_in_any_units():

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.data.blocks import Block, Layout, make_blocks
+from jaxgmm.data.blocks import Block
+from jaxgmm.data.layout import Layout, make_blocks
 from jaxgmm.data.table import Table
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.structures import Structure

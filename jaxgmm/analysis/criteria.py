@@ -11,6 +11,7 @@ from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.analysis.evaluation import evaluate
 from jaxgmm.data.table import Table
 from jaxgmm.model.parameters import Parameters
+from jaxgmm.numerics.arrays import pieces
 from jaxgmm.runtime.hosts import gather_from_hosts, spans_hosts
 from jaxgmm.runtime.run import Run
 from jaxgmm.shapes import Float, NDArray
@@ -21,9 +22,8 @@ def pointwise_log_likelihood(ensemble: Ensemble, table: Table) -> Float[NDArray,
     result = prediction.member_log_densities(ensemble, table)
     if table.labels is not None:
         known = np.flatnonzero(table.labels >= 0)
-        for part in np.array_split(
-            known, len(known) * ensemble.size * ensemble.n_components // 2**23 + 1
-        ):
+        for piece in pieces((len(known), ensemble.size * ensemble.n_components), 2**23):
+            part = known[piece]
             probabilities = prediction.member_memberships(ensemble, table.take(part))
             own = probabilities[np.arange(len(part)), :, table.labels[part]]
             result[:, part] += np.log(np.maximum(own, 1e-300)).T
@@ -52,7 +52,7 @@ def classes(ensemble: Ensemble, table: Table) -> list[Classes]:
     size, n_sources = ensemble.size, ensemble.n_sources
     entropies, sizes = np.zeros(size), np.zeros((size, n_sources))
     for members, rows, values in evaluate(prediction.EACH_CLASS, ensemble, table):
-        weights = np.ones(len(values)) if table.weights is None else table.weights[rows]
+        weights = table.take(rows).row_weights
         for member, (entropy, label) in zip(members, np.moveaxis(values, 0, -1), strict=False):
             entropies[member] += weights @ entropy
             sizes[member] += np.bincount(label.astype(int), weights, n_sources)

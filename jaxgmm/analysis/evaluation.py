@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 
 from jaxgmm.analysis.ensemble import Ensemble
-from jaxgmm.data.blocks import Block, Layout, make_blocks, pad_blocks
+from jaxgmm.data.blocks import Block
+from jaxgmm.data.layout import Layout, make_blocks, pad_blocks
 from jaxgmm.data.patterns import Arrangement, arrange
 from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units

@@ -61,7 +61,7 @@ def _least_loss(ensemble: Ensemble, table: Table, term: Term) -> Int[NDArray, " 
     if table.labels is not None:
         labellings[table.labels >= 0] = table.labels[table.labels >= 0, None]
     # Rows that hold nothing would each form a cluster of their own.
-    weights = ~table.missing.all(1) * (np.ones(count) if table.weights is None else table.weights)
+    weights = ~table.missing.all(1) * table.row_weights
     drawn = Labellings(labellings, weights, size)
     commonest = [drawn.tallies(rows).argmax(1) for rows in drawn.in_pieces(np.arange(count))]
     n_other_starts = 8 if count <= _FEW_ROWS else 3 if count < 2000 else 0

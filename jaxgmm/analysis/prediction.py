@@ -67,8 +67,7 @@ def member_memberships(ensemble: Ensemble, table: Table) -> Float[NDArray, "N S 
 
 def row_pieces(ensemble: Ensemble, n_rows: int) -> list[slice]:
     """Pieces for which one value per member and row fits comfortably in memory."""
-    size = max(2**23 // ensemble.size, 8)
-    return [slice(start, start + size) for start in range(0, n_rows, size)]
+    return pieces((n_rows, ensemble.size), max(2**23, 8 * ensemble.size))
 
 
 def mean(query: Query, ensemble: Ensemble, table: Table, width: int) -> Float[NDArray, "N width"]:

@@ -13,6 +13,7 @@ from scipy import special
 
 from jaxgmm.analysis.ensemble import Ensemble
 from jaxgmm.numerics.arrays import pieces, take
+from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Float, Int, NDArray
 
 _N_NODES = 48
@@ -80,8 +81,9 @@ class Laws(NamedTuple):
         return self if len(self.weights) == 1 else take(self, places % len(self.weights))
 
     def _in_pieces(self, function: Callable, values: NDArray, places: NDArray) -> NDArray:
-        parts = pieces((len(values), *self.weights.shape[1:]), 2**20)
-        return np.concatenate([[], *(function(self._at(places[p]), values[p]) for p in parts)])
+        parts = pieces((len(values), *self.weights.shape[1:]), 2**17)
+        each = in_threads(lambda p: function(self._at(places[p]), values[p]), parts, cpu_count())
+        return np.concatenate([[], *each])
 
     def _chances(self, x: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
         z = (x[:, None, None] - self.centres) / self.scales

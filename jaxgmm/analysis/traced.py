@@ -18,7 +18,7 @@ from jaxgmm.data.patterns import Pattern
 from jaxgmm.model.predictive import Predictive
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, usual_promotion
-from jaxgmm.numerics.batching import any_in_batch
+from jaxgmm.numerics.batching import any_in_batch, rowwise
 from jaxgmm.rows.arithmetic import WHITENED
 from jaxgmm.shapes import Array, Bool, Float, PyTree
 
@@ -27,6 +27,14 @@ _SCORES_AT_ONCE = 2**10
 
 
 def log_density(
+    ensemble: Ensemble, x: Float[Array, "N D"], extras: dict, predictive: Predictive | None
+) -> Float[Array, " N"]:
+    """Rows that a `vmap` brings are scored together, unless each would need its extras too."""
+    of_rows = partial(_log_density, ensemble, extras=extras, predictive=predictive)
+    return of_rows(x) if extras else rowwise(lambda rows: of_rows(rows.T)[None])(x.T)[0]
+
+
+def _log_density(
     ensemble: Ensemble, x: Float[Array, "N D"], extras: dict, predictive: Predictive | None
 ) -> Float[Array, " N"]:
     with usual_promotion():

@@ -30,9 +30,8 @@ class Uncertainty(NamedTuple):
     def by_bootstrap(
         cls, fitting: Fitting, optimum: Optimum, count: int, key: random.Key
     ) -> "Uncertainty":
-        run, alike = fitting.run, fitting.run.model.exchangeable
+        run, alike = fitting.run, fitting.run.model.exchange_classes
         members = Ensemble.of_run(run, take(refit_resamples(fitting, optimum, count, key), None))
-        alike = np.zeros(members.n_components, int) if alike is None else alike
         occupied, heights = members.parameters.alive, np.zeros(members.shape)
         orders = find_orders(
             members.as_measured(run.model), occupied, heights, alike, optimum.parameters

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple
 from numbers import Real
 from os import PathLike
 from typing import Any
@@ -12,19 +11,18 @@ import numpy as np
 from jaxgmm.analysis.diagnosis import ConvergenceWarning
 from jaxgmm.api.supervision import supervise
 from jaxgmm.data.reading import read_training_table
-from jaxgmm.data.table import NEUTRAL_EXTRAS
 from jaxgmm.data.validation import as_choice, as_count, as_key, as_number
 from jaxgmm.kernels.em import EMStep
 from jaxgmm.kernels.momentum import MomentumEM
 from jaxgmm.kernels.seeding import SEEDINGS
 from jaxgmm.model.options import Options, read_counts
 from jaxgmm.model.prior import Prior
-from jaxgmm.results.checkpoints import CheckpointFile
+from jaxgmm.results.checkpoints import CheckpointFile, described_call
 from jaxgmm.results.fit import Fit
 from jaxgmm.results.mixture import Mixture
 from jaxgmm.results.posterior import Posterior
 from jaxgmm.runs.fitting import Fitting
-from jaxgmm.runs.methods import create_run, prior_function
+from jaxgmm.runs.methods import create_run
 from jaxgmm.runs.sampling import DEFAULT_SCHEDULE, Request
 from jaxgmm.runtime.devices import read_devices
 from jaxgmm.runtime.driver import Schedule
@@ -260,28 +258,11 @@ def sample(
             ConvergenceWarning,
             stacklevel=2,
         )
-    if checkpoint is None:
-        return supervise(run, request, is_automatic, None, progress)
-    function, prior = prior_function(run), run.options.prior or Prior()
-    arguments = {
-        "x": (table.values, table.names),
-        **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
-        "groups": (table.extras.get("groups"), repr(np.array(table.groups).tolist())),
-        "transform": table.transform,
-        **vars(run.options),
-        "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
-        "init": init
-        and (init.weights, init.means, init.compact_scales, init.family_values, init.columns),
-        "method": (method, moves),
-        "n_chains": n_chains,
-        "n_warmup, n_draws or thin": (*schedule, is_automatic),
-        "effort": request.plan.effort,
-        "seed": None if seed is None else key,
-        "dtype": run.dtype,
-    }
-    return supervise(
-        run, request, is_automatic, CheckpointFile(checkpoint, run, arguments), progress
-    )
+    file = None
+    if checkpoint is not None:
+        call = described_call(run, request, init, moves, is_automatic, seed is None)
+        file = CheckpointFile(checkpoint, run, call)
+    return supervise(run, request, is_automatic, file, progress)
 
 
 def read_policy(effort: Any, n_init: Any = None, seeding: Any = "varied") -> Policy:

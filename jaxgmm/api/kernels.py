@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgmm.data.blocks import Data, Layout, make_data
+from jaxgmm.data.blocks import Data
 from jaxgmm.data.columns import describe_columns
+from jaxgmm.data.layout import Layout, make_data
 from jaxgmm.data.reading import read_training_table
 from jaxgmm.data.table import Table
 from jaxgmm.kernels import requirements

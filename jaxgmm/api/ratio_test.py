@@ -126,7 +126,7 @@ def likelihood_ratio_test(
 
 def _simulated(null: Fit, run: Run, rng: np.random.Generator) -> Iterator[Table]:
     """Without redundant columns, which add the same to both fits of the real table."""
-    like, kept = run.rows, slice(None) if run.redundant is None else ~run.redundant.is_dropped
+    like, kept = run.rows, run.is_kept
     model = null.on_fitted_scale()
     while True:
         values = model.simulate(len(like.values), seed=int(rng.integers(2**31)))[:, kept]

@@ -103,10 +103,10 @@ def _by_pattern(
     sizes, counts = np.diff(firsts, append=len(order)), missing[order[firsts]].sum(1)
     algebra = 500 + 10 * _n_features(n_columns, is_dense)
     overheads = 32 + counts * algebra / _row_nanoseconds(n_columns, is_dense)
-    cost, size = min((-(-sizes // size) @ (size + overheads), size) for size in block_sizes)
+    cost, size = min((ceil_div(sizes, size) @ (size + overheads), size) for size in block_sizes)
     if cost > limit:
         return None
-    n_blocks = -(-sizes // size)
+    n_blocks = ceil_div(sizes, size)
     numbers = np.full(n_blocks.sum() * size, -1, _index_type(len(order)))
     spare = np.c_[sizes, n_blocks * size - sizes].ravel()
     numbers[np.repeat(np.tile([True, False], len(sizes)), spare)] = order

@@ -42,6 +42,11 @@ class Table:
         return self.extras.get("sample_weight")
 
     @property
+    def row_weights(self) -> Float[NDArray, " N"]:
+        """Ones, if no weights were given."""
+        return np.ones(len(self.values)) if self.weights is None else self.weights
+
+    @property
     def labels(self) -> Int[NDArray, " N"] | None:
         return self.extras.get("labels")
 

@@ -82,7 +82,7 @@ class BlockedSweep(Sweep):
         if (tuned := target.moves.marginal) is None:
             return state, 0.0
         turn, rest = divmod(state.n_sweeps, tuned.interval)
-        is_jump = turn % tuned.n_kinds.sum(dtype=np.int32) >= tuned.n_kinds[0]
+        is_jump = turn % tuned.moves_in_cycle.sum(dtype=np.int32) >= tuned.moves_in_cycle[0]
         stay = state, jnp.zeros_like(state.hyper.dof)
 
         def go() -> tuple[GibbsState, Array]:

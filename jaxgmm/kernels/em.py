@@ -220,7 +220,7 @@ class EMStep(Algorithm):
         return components.held(new._replace(means=means, whitener=whitener)), None, constraint
 
     def _keep_dead(self, structure: Structure, old: Parameters, new: Parameters) -> Parameters:
-        in_use = structure.expand(structure.any_in_group(old.alive))
+        in_use = structure.expand(structure.any_sharing(old.alive))
         return new._replace(
             log_weights=jnp.where(old.alive, new.log_weights, old.log_weights),
             means=jnp.where(old.alive[:, None], new.means, old.means),

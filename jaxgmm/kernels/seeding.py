@@ -63,8 +63,8 @@ def seed_parameters(
     within = to_seeds / 2 + columns.resolution**2 / 12
     variance = structure.average_columns(jnp.where(style == 3, columns.variance, within))
     diagonal = 1 / jnp.sqrt(jnp.where(variance > 0, variance, 1))
-    n_groups = structure.n_groups(n_components)
-    whitener = structure.from_diagonal(jnp.tile(diagonal, (n_groups, 1)))
+    n_covariances = structure.n_covariances(n_components)
+    whitener = structure.from_diagonal(jnp.tile(diagonal, (n_covariances, 1)))
     log_weights = jnp.where(is_alive, -jnp.log(jnp.asarray(n_alive, x.dtype)), DEAD)
     family = model.components.family.for_seed((style == 1) | (style == 2))
     seed = model.held(Parameters(log_weights.astype(x.dtype), means, whitener, family))

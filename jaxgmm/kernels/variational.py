@@ -114,8 +114,10 @@ def estimate(model: Model, states: EMState) -> Parameters:
     of_scales = whitener / structure.expand(np.sqrt(dof))
     whitener = of_scales * structure.expand(np.sqrt(np.clip(dof - width - 1, 1, None)))
     is_ample = sizes >= _AMPLE_ROWS * (width + 1)
-    n_groups = (structure.any_in_group(hyper.alive.T)).sum(0)
-    for run in np.flatnonzero(is_ample.sum(1) >= 0.8 * n_groups) if fixed.whitener is None else ():
+    n_covariances = (structure.any_sharing(hyper.alive.T)).sum(0)
+    for run in (
+        np.flatnonzero(is_ample.sum(1) >= 0.8 * n_covariances) if fixed.whitener is None else ()
+    ):
         own = take(hyper, run)
         priors = conjugate.prior_scales(structure, own) + 0 * whitener[run]
         if fixed.means is None:  # the mean's pull towards its prior also widens the scale

@@ -141,8 +141,8 @@ def log_prior(
         power = hyper.dof + (not on_log_scale) * (structure.width(n_columns) + 1)
         traces = scaled_traces(structure, hyper, parameters)
         traces *= 1 if hyper.factors is None else hyper.factors
-        groups = power / structure.multiplicity(n_columns) * log_determinant - traces / 2
-        total += jnp.where(structure.any_in_group(alive), groups, 0).sum()
+        of_scales = power / structure.multiplicity(n_columns) * log_determinant - traces / 2
+        total += jnp.where(structure.any_sharing(alive), of_scales, 0).sum()
     return total
 
 

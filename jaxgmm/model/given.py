@@ -63,7 +63,9 @@ def read_start(
     if "scales" in parts:
         scales = parts["scales"][:, kept][:, :, kept]
     else:
-        shared = model.structure.average_columns(scales[: model.structure.n_groups(len(scales))])
+        shared = model.structure.average_columns(
+            scales[: model.structure.n_covariances(len(scales))]
+        )
         _require_form(np.allclose(scales / shared, 1), "init covariances", model.structure)
         scales = scales[:, kept]
     parameters = standard_parameters(
@@ -76,7 +78,7 @@ def read_start(
 
 
 def _require_structure(covariances: NDArray, name: str, structure: Structure) -> None:
-    kept = structure.from_dense(covariances[: structure.n_groups(len(covariances))])
+    kept = structure.from_dense(covariances[: structure.n_covariances(len(covariances))])
     rebuilt = structure.dense_covariance(structure.whitener(kept), covariances.shape[-1])
     _require_form(validation.nearly_equal(covariances, rebuilt), name, structure)
 

@@ -29,7 +29,8 @@ class Occupied(NamedTuple):
     do not slow a chain, and their entries are zero."""
 
     used: Bool[Array, " K"]
-    groups: Bool[Array, " G"]
+    covariances: Bool[Array, " G"]
+    """Those of the used components."""
     distances: Float[Array, " K"]
     precisions: Float[Array, "G D"]
     log_determinants: Float[Array, " G"]
@@ -44,14 +45,14 @@ class Occupied(NamedTuple):
         mean_variance: Array = 0,
     ) -> "Occupied":
         """`mean_variance` is the uncertainty of the means, relative to their covariances."""
-        groups, whitener = structure.any_in_group(used), parameters.whitener
+        in_use, whitener = structure.any_sharing(used), parameters.whitener
         distances = conjugate.squared_offsets(structure, prior, parameters)
         return cls(
             used,
-            groups,
+            in_use,
             jnp.where(used, distances + prior.mean.shape[1] * mean_variance, 0),
-            jnp.where(groups[:, None], structure.precision_diagonal(whitener), 0),
-            jnp.where(groups, stored(2 * small_sum(log(structure.diagonal(whitener)))), 0),
+            jnp.where(in_use[:, None], structure.precision_diagonal(whitener), 0),
+            jnp.where(in_use, stored(2 * small_sum(log(structure.diagonal(whitener)))), 0),
         )
 
 
@@ -63,9 +64,9 @@ def gamma_shapes(
     if prior.mean_precision_rate is not None:
         mean_precision = HYPER_SHAPE + _as_mean_precision(hyper, used.astype(dtype)) * n_columns / 2
     if prior.scale_rate is not None:
-        n_groups = structure.any_in_group(used).sum(dtype=dtype)
+        n_covariances = structure.any_sharing(used).sum(dtype=dtype)
         scale = jnp.broadcast_to(
-            prior.shape_of_scale + n_groups * hyper.dof / 2, prior.scale_rate.shape
+            prior.shape_of_scale + n_covariances * hyper.dof / 2, prior.scale_rate.shape
         )
     if hyper.factors is not None:
         factors = (
@@ -135,7 +136,9 @@ def draw_dof(
         dtype
     )
     dofs = stored(jnp.stack([hyper.dof, structure.width(n_columns) + 1 + spare]))
-    logs = occupied.groups.sum(dtype=dtype) * stored(wishart.log_peak(structure, dofs, n_columns))
+    logs = occupied.covariances.sum(dtype=dtype) * stored(
+        wishart.log_peak(structure, dofs, n_columns)
+    )
     logs -= dofs / 2 * stored(dispersion(structure, hyper, occupied))
     is_inside = (spare >= 1) & (spare <= prior.most_spare_dof)
     accepted = is_inside & (jnp.log(uniforms[1]).astype(dtype) < logs[1] - logs[0])
@@ -156,7 +159,7 @@ def dispersion(structure: Structure, hyper: Hyper, occupied: Occupied) -> Float[
     factors = 1.0 if hyper.factors is None else hyper.factors
     losses = factors * small_sum(occupied.precisions * variances[None]) - occupied.log_determinants
     losses -= small_sum(jnp.log(variances)) + len(variances) * (1 + stored(log(factors)))
-    return jnp.where(occupied.groups, losses, 0).sum()
+    return jnp.where(occupied.covariances, losses, 0).sum()
 
 
 def log_normalisers(structure: Structure, prior: StandardPrior, hyper: Hyper) -> Float[Array, " G"]:

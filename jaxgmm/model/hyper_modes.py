@@ -41,7 +41,7 @@ def climb(
     if prior.scale_rate is None or counts is None:
         return new
     n_columns = prior.mean.shape[1]
-    sizes = jnp.where(occupied.groups, structure.pool_counts(counts, n_columns), 0)
+    sizes = jnp.where(occupied.covariances, structure.pool_counts(counts, n_columns), 0)
     dof = hyper.dof
     if prior.most_spare_dof is not None:
         gaps = wishart.log_determinant_gap(structure, dof + jnp.append(sizes, 0), n_columns)
@@ -52,7 +52,7 @@ def climb(
         spare = learning.spare_dof(structure, prior, hyper) * ratio
         dof = structure.width(n_columns) + 1 + jnp.clip(spare, 1, prior.most_spare_dof)
     if hasten is not None:
-        new = _hastened(structure, hyper, new, sizes, occupied.groups, hasten)
+        new = _hastened(structure, hyper, new, sizes, occupied.covariances, hasten)
     return _balanced(structure, prior, learning.with_dof(new, dof), used)
 
 
@@ -75,12 +75,12 @@ def log_prior(
     if counts is None:
         return total
     dof = hyper.dof + structure.pool_counts(counts, n_columns)
-    groups = learning.log_normalisers(structure, prior, hyper)
-    groups -= wishart.log_peak(structure, dof, n_columns)
+    each = learning.log_normalisers(structure, prior, hyper)
+    each -= wishart.log_peak(structure, dof, n_columns)
     if fixed.means is None:
         heights = n_columns / 2 * jnp.log(hyper.mean_precision + counts)
         total -= jnp.where(alive, heights, 0).sum()
-    return total + jnp.where(structure.any_in_group(alive), groups, 0).sum()
+    return total + jnp.where(structure.any_sharing(alive), each, 0).sum()
 
 
 def log_mass(
@@ -160,7 +160,7 @@ def _log_width(curvature: Array) -> Array:
 
 
 def _hastened(
-    structure: Structure, old: Hyper, new: Hyper, sizes: Array, groups: Array, hasten: Array
+    structure: Structure, old: Hyper, new: Hyper, sizes: Array, in_use: Array, hasten: Array
 ) -> Hyper:
     """A plain step goes only `n / (dof + n)` of the way, as the parameters lean on the prior."""
     paces = sizes / (old.dof + sizes)
@@ -171,11 +171,11 @@ def _hastened(
 
     scales = structure.diagonal(old.scale), structure.diagonal(new.scale)
     scale = structure.from_diagonal(
-        onward(*scales, small_sum(paces) / groups.sum(dtype=paces.dtype))
+        onward(*scales, small_sum(paces) / in_use.sum(dtype=paces.dtype))
     )
     if new.factors is None:
         return new._replace(scale=scale)
-    factors = onward(old.factors, new.factors, jnp.where(groups, paces, 1))
+    factors = onward(old.factors, new.factors, jnp.where(in_use, paces, 1))
     return new._replace(scale=scale, factors=factors)
 
 

@@ -41,6 +41,11 @@ class Model(NamedTuple):
         return self.components.size.n_columns
 
     @property
+    def exchange_classes(self) -> Int[Array, " K"]:
+        """`exchangeable`, with equal numbers in place of None."""
+        return np.zeros(self.n_components, int) if self.exchangeable is None else self.exchangeable
+
+    @property
     def learns_count(self) -> bool:
         """Whether `n_components` is only the most that there can be."""
         return isinstance(self.weights, UnknownCount)

@@ -137,8 +137,7 @@ class Options:
         weights, prior = Dirichlet(None, None, held.log_weights), None
         if self.prior is not None:
             n_alive = n_alive or count
-            least = self.counts[0] if self.counts else n_alive
-            prior = complete_prior(self.prior, structure, n_alive, least, columns, parts)
+            prior = complete_prior(self.prior, structure, n_alive, self.counts, columns, parts)
             first, spare = first_concentration(self.prior, n_alive), np.arange(count) % n_alive
             prior = prior._replace(mean=prior.mean[spare], initial=prior.initial.reordered(spare))
             is_learned = self.prior.concentration is None and "weights" not in parts

@@ -99,8 +99,10 @@ def standard_parameters(
     if means is not None:
         means = units.standardise(means)
     if covariances is not None:
-        n_groups = structure.n_groups(len(covariances))
-        scales = standard_scales(structure, units, covariances[:n_groups], covariances.ndim == 2)
+        n_covariances = structure.n_covariances(len(covariances))
+        scales = standard_scales(
+            structure, units, covariances[:n_covariances], covariances.ndim == 2
+        )
         whitener = structure.whitener(scales)
     return Parameters(log_weights, means, whitener)
 

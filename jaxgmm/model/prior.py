@@ -26,7 +26,8 @@ class Prior:
     mean : float or array of shape (D,) or (K, D), optional
         The column means, if unset.
     mean_precision : float, optional
-        Learned, if unset; for each component, if `scale` is unset too.
+        Learned, if unset; for each component, if `scale` is unset too. But for an unknown K, or
+        with `errors`, the means are then independent, with the columns' ranges as their sds.
     dof : float, optional
         If unset: learned when `scale` is unset too, and otherwise D + 2.
     scale : float or array of shape (D,) or (D, D), optional

@@ -14,6 +14,7 @@ from jaxgmm.data.units import Units
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import Predictive, degrees_of_freedom
 from jaxgmm.model.structures import Structure
+from jaxgmm.numerics.arrays import pieces
 from jaxgmm.shapes import Bool, Float, NDArray
 
 _LARGEST_RESIDUAL, _LEAST_RESIDUAL = 0.02, 1e-3
@@ -144,13 +145,12 @@ def _residuals(
     """
     largest, squares, weight = np.zeros((3, len(own)))
     used = np.flatnonzero(relations[:, 1:].any(0))
-    slopes, step = relations[:, 1 + used].T, 2**18 // len(used) + 1
-    for start in range(0, len(table.values), step):
-        part = table.take(slice(start, start + step))
+    slopes = relations[:, 1 + used].T
+    for part in map(table.take, pieces((len(table.values), len(used)))):
         z = (part.values[:, used] - units.centre[used]) / units.scale[used]
         is_seen = ~np.isnan(part.values[:, own])
         residuals = is_seen * (relations[:, 0] + np.nan_to_num(z) @ slopes)
-        weights = np.ones(len(z)) if part.weights is None else part.weights
+        weights = part.row_weights
         is_unexplained = (is_seen & (np.isnan(z) @ abs(slopes) > 0)).any(0)
         largest = np.maximum(largest, np.where(is_unexplained, np.inf, abs(residuals).max(0)))
         squares, weight = squares + weights @ residuals**2, weight + weights @ is_seen

@@ -98,12 +98,12 @@ def complete_prior(
     prior: Prior,
     structure: Structure,
     n_components: int,
-    n_expected: int,
+    counts: tuple[int, ...] | None,
     columns: Columns,
     fixed: Container[str],
 ) -> StandardPrior:
-    """Fill in the defaults, for about `n_expected` clusters, and convert the units."""
-    units = columns.units
+    """Fill in the defaults, and convert the units. `counts` lists the values of an unknown K."""
+    units, n_expected = columns.units, counts[0] if counts else n_components
     check_shapes(prior, structure, n_components, len(units.scale))
     if isinstance(prior, RichardsonGreen):
         standard = _richardson_green(structure, n_components, columns, "scales" not in fixed)
@@ -112,8 +112,10 @@ def complete_prior(
         standard = _conjugate(prior, structure, n_components, n_expected, columns, fixed)
         spread = prior.mean_covariance if prior.has_independent_means else None
         # Beside large errors, a conjugate prior would shrink a variance wherever the means agree.
-        if columns.errors is not None and spread is None and prior.mean_precision is None:
-            spread = (_ranges(columns) ** 2 + columns.errors.typical**2) * units.scale**2
+        # And it lets spare components crowd into a cluster at little cost, which hardly bounds K.
+        if (columns.errors or counts) and spread is None and prior.mean_precision is None:
+            blur = 0 if columns.errors is None else columns.errors.typical
+            spread = (_ranges(columns) ** 2 + blur**2) * units.scale**2
     if spread is None or "means" in fixed:
         return standard
     form, initial = structure.of_columns(), standard.initial

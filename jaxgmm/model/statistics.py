@@ -45,7 +45,7 @@ def log_peaks(structure: Structure, parameters: Parameters) -> Float[Array, "...
     return parameters.log_weights + log_determinant - n_columns / 2 * math.log(2 * math.pi)
 
 
-def pooled(parameters: Parameters, statistics: Statistics) -> Parameters:
+def with_overall_weights(parameters: Parameters, statistics: Statistics) -> Parameters:
     """With the weights of these rows as a whole, whatever their groups."""
     if parameters.groups is None or statistics.group_counts is None:
         return parameters
@@ -58,7 +58,7 @@ def cross_log_likelihoods(
     structure: Structure, parameters: Parameters, statistics: Statistics
 ) -> Float[Array, "K K"]:
     """Log density of the rows of cluster i, and of their labels, if they came from component j."""
-    parameters = pooled(parameters, statistics)
+    parameters = with_overall_weights(parameters, statistics)
     offsets = statistics.means[:, None] - parameters.means[None]
     at_means = (
         log_peaks(structure, parameters)[None]

@@ -26,12 +26,11 @@ class Structure(Matrices):
     shares_scale: ClassVar[bool] = False
     """Whether columns share a variance, and so must share a unit."""
 
-    def n_groups(self, n_components: int) -> int:
-        """How many covariances there are."""
+    def n_covariances(self, n_components: int) -> int:
         return 1 if self.is_tied else n_components
 
     def n_parameters(self, n_components: int, n_columns: int) -> int:
-        return self.n_groups(n_components) * sum(self.part_sizes(n_columns))
+        return self.n_covariances(n_components) * sum(self.part_sizes(n_columns))
 
     def part_sizes(self, n_columns: int) -> tuple[int, int, int]:
         """The parameters in one covariance's volume, shape and orientation."""
@@ -61,7 +60,8 @@ class Structure(Matrices):
         """Add up what belongs to components that share a covariance."""
         return values.sum(0, keepdims=True) if self.is_tied else values
 
-    def any_in_group(self, flags: Bool[Array, "K ..."]) -> Bool[Array, "G ..."]:
+    def any_sharing(self, flags: Bool[Array, "K ..."]) -> Bool[Array, "G ..."]:
+        """For each covariance, whether a component that has it is flagged."""
         return self.pool_components(flags.astype(np.int32)) > 0
 
     def apportion(self, scatter: Float[Array, "K ..."], counts: Float[Array, " K"]) -> Array:

@@ -39,7 +39,7 @@ class Marginal(NamedTuple):
     """How often each mode is proposed; 0 for one that only fills a slot."""
     interval: Int[Array, ""]
     """Sweeps for each move."""
-    n_kinds: Int[Array, "2"]
+    moves_in_cycle: Int[Array, "2"]
     """How many HMC moves, and then how many jumps, make one cycle."""
     step_size: Float[Array, ""]
     n_leapfrog: Int[Array, ""]

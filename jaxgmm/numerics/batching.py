@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxgmm.shapes import Array, Bool, PyTree
+from jaxgmm.shapes import Array, Bool, Float, PyTree
 
 
 def batchwise(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -48,3 +48,24 @@ def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @any_in_batch.def_vmap
 def _any_in_batch_rule(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return any_in_batch(flag.any()), False
+
+
+def rowwise(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Mark a function from `[P, N]` to `[M, N]` that treats each of N rows on its own.
+
+    It is `batchwise`, and so are its derivatives, which `custom_vmap` alone could not reverse.
+    """
+    marked = jax.custom_jvp(batchwise(function))
+
+    def with_slopes(rows: Float[Array, "P N"]) -> Float[Array, "outputs N"]:
+        values, pull_back = jax.vjp(function, rows)
+        picks = jnp.eye(len(values), dtype=values.dtype)[..., None] * jnp.ones_like(values)[None]
+        return jnp.concatenate([values, *jax.vmap(pull_back)(picks)[0].swapaxes(0, 1)])
+
+    @marked.defjvp
+    def rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        (rows,), (steps,) = primals, tangents
+        parts = jnp.stack(jnp.split(rowwise(with_slopes)(rows), 1 + len(rows)))
+        return parts[0], (parts[1:] * steps[:, None]).sum(0)
+
+    return marked

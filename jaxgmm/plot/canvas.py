@@ -66,9 +66,13 @@ def shown_components(model: Distribution) -> list[int]:
     return np.flatnonzero(is_held.mean(0) >= 0.5).tolist()
 
 
+def mean_weights(model: Distribution) -> Float[NDArray, " K"]:
+    return model.weights.reshape(-1, model.n_components).mean(0)
+
+
 def component_keys(model: Distribution, shown: list[int]) -> tuple[list, list[str]]:
     """The legend of these components, and of any noise, with their weights."""
-    weights, colours = model.weights.reshape(-1, model.n_components).mean(0), palette(model)
+    weights, colours = mean_weights(model), palette(model)
     keys = [(colours[k], f"{k} ({_percent(weights[k])})") for k in shown]
     if model.noise_bounds is not None:
         keys.append((colours[-1], f"noise ({_percent(np.mean(model.noise_weight))})"))

@@ -8,11 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxgmm.plot.canvas import (
-    add_legend,
-    name_axes,
-    new_axes,
-)
+from jaxgmm.numerics.arrays import ceil_div
+from jaxgmm.plot.canvas import add_legend, name_axes, new_axes
 from jaxgmm.results.posterior import Posterior
 
 _MOST_CHAINS = 10  # each has a colour of its own
@@ -94,7 +91,7 @@ def coclustering(post: Posterior, *, ax: Axes | None = None, n_rows: int = 500) 
     >>> ax = gm.plot.coclustering(post)
     """
     ax, labels = ax or new_axes(), post.partition()
-    order = np.argsort(labels, kind="stable")[:: -(-len(labels) // n_rows)]
+    order = np.argsort(labels, kind="stable")[:: ceil_div(len(labels), n_rows)]
     matrix = post.coclustering(order)
     # Within a cluster, rows that lean towards later clusters go last.
     within = np.lexsort([matrix @ labels[order] / matrix.sum(1), labels[order]])

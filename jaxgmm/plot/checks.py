@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxgmm.data.transforms import Transform, read_transform
 from jaxgmm.data.validation import as_count, as_key, as_number
+from jaxgmm.numerics.arrays import ceil_div
 from jaxgmm.plot.canvas import (
     INK,
     add_legend,
@@ -67,7 +68,7 @@ def predictive_check(
     rows, rng = model.read_rows(x, on_fitted_scale=True), np.random.default_rng(as_key(seed))
     transform = read_transform(model.transform, model.column_labels, size)
     model, width = lighter(model, n_draws).on_fitted_scale(), int(np.ceil(np.sqrt(size)))
-    height = -(-size // width)
+    height = ceil_div(size, width)
     fig = fig or plt.figure(figsize=(3 * width + 2.6, 2.3 * height + 1), layout="constrained")
     for j, name in enumerate(model.column_labels):
         ax, values = fig.add_subplot(height, width, j + 1), rows[np.isfinite(rows[:, j]), j]

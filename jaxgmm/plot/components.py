@@ -14,6 +14,7 @@ from jaxgmm.plot.canvas import (
     component_keys,
     held_draws,
     lighter,
+    mean_weights,
     name_axes,
     new_axes,
     palette,
@@ -94,7 +95,7 @@ def _held_means(model: Distribution, shown: list[int]) -> Float[NDArray, "draws 
 
 def _overall(model: Distribution, shown: list[int], means: NDArray) -> tuple[NDArray, NDArray]:
     """Each column's mean and spread. Scales serve for sds, which heavy tails can lack."""
-    weights, scales = model.weights.reshape(-1, model.n_components).mean(0), model.compact_scales
+    weights, scales = mean_weights(model), model.compact_scales
     variances = scales if scales.ndim == model.means.ndim else scales.diagonal(0, -2, -1)
     variances = np.median(variances.reshape(-1, *variances.shape[-2:])[:, shown], 0)
     weights = weights[shown] / weights[shown].sum()
@@ -177,7 +178,7 @@ def group_weights(
     low, middle, high = np.quantile(draws, [(1 - level) / 2, 0.5, (1 + level) / 2], 0)
     components = np.arange(model.n_components)
     places = components + np.linspace(-0.4, 0.4, len(numbers) + 2)[1:-1, None]
-    common = model.weights.reshape(-1, len(components)).mean(0)
+    common = mean_weights(model)
     marks: list = [ax.hlines(common, components - 0.42, components + 0.42, INK, lw=1, zorder=3)]
     if len(numbers) > _MOST_NAMED_GROUPS:
         marks += ax.plot(places.ravel(), middle.ravel(), ".", ms=3, alpha=0.4)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import astuple
 from hashlib import sha256
 from os import PathLike
 from typing import Any
@@ -9,10 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgmm.data.table import NEUTRAL_EXTRAS
 from jaxgmm.kernels.gibbs import Sweep
+from jaxgmm.model.prior import Prior
 from jaxgmm.results import archive, schema
 from jaxgmm.results.migrations import migrate
 from jaxgmm.results.posterior import Posterior
+from jaxgmm.runs.methods import prior_function
+from jaxgmm.runs.sampling import Request
 from jaxgmm.runs.trace import Trace
 from jaxgmm.runtime.hosts import spans_hosts
 from jaxgmm.runtime.run import Run
@@ -76,3 +81,31 @@ def _digest(value: Any) -> str:
         digest.update(f"{jax.tree_util.keystr(path)}{np.shape(leaf)}".encode())
         digest.update(content)
     return digest.hexdigest()
+
+
+def described_call(
+    run: Run,
+    request: Request,
+    init: Any,
+    moves: dict[str, Any],
+    is_automatic: bool,
+    is_unseeded: bool,
+) -> dict[str, Any]:
+    """Whatever in a call of `sample` decides its draws, under the names of its arguments."""
+    table, function, prior = run.table, prior_function(run), run.options.prior or Prior()
+    return {
+        "x": (table.values, table.names),
+        **{name: table.extras.get(name) for name in NEUTRAL_EXTRAS},
+        "groups": (table.extras.get("groups"), repr(np.array(table.groups).tolist())),
+        "transform": table.transform,
+        **vars(run.options),
+        "prior": function.fingerprint if function else (type(prior).__name__, astuple(prior)),
+        "init": init
+        and (init.weights, init.means, init.compact_scales, init.family_values, init.columns),
+        "method": (run.algorithm.traits.method, moves),
+        "n_chains": request.n_chains,
+        "n_warmup, n_draws or thin": (*request.schedule, is_automatic),
+        "effort": request.plan.effort,
+        "seed": None if is_unseeded else request.key,
+        "dtype": run.dtype,
+    }

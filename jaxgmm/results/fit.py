@@ -91,14 +91,8 @@ class Fit(Mixture):
     ) -> "Fit":
         """:meta private:"""
         run, fitting = fitting.run, replace(fitting, needs_bound=False, searches=None, hint=None)
-        size, offset, exchangeable = run.n_alive, run.log_likelihood_offset, run.model.exchangeable
-        exchangeable = (
-            np.arange(size)
-            if keeps_order
-            else np.zeros(size, int)
-            if exchangeable is None
-            else exchangeable
-        )
+        size, offset = run.n_alive, run.log_likelihood_offset
+        exchangeable = np.arange(size) if keeps_order else run.model.exchange_classes[:size]
 
         def one(optimum: Optimum, runners_up: tuple[Fit, ...] = ()) -> Fit:
             ensemble = Ensemble.of_run(run, optimum.parameters).of_whole_table(run)
@@ -321,8 +315,7 @@ class Fit(Mixture):
     ) -> tuple[Float[NDArray, "N sources"], Float[NDArray, " N"]]:
         """With the rows' weights."""
         table = table.take(~table.missing.all(1))
-        weights = np.ones(len(table.values)) if table.weights is None else table.weights
-        return criteria.known_memberships(self._ensemble, table), weights
+        return criteria.known_memberships(self._ensemble, table), table.row_weights
 
     def _fitting(self) -> Fitting:
         if self._source is None:

@@ -32,16 +32,15 @@ from jaxgmm.numerics.memory import require_memory
 from jaxgmm.results import arviz_export, schema
 from jaxgmm.results.mixture import Mixture, average_of, mixture_of
 from jaxgmm.results.mixtures import Mixtures
-from jaxgmm.results.result import read_only
-from jaxgmm.results.summary import (
-    Summary,
+from jaxgmm.results.notes import (
     describe_counts,
     describe_occupancy,
     describe_prior,
     describe_reading,
     likeliest_count,
-    measure,
 )
+from jaxgmm.results.result import read_only
+from jaxgmm.results.summary import Summary, measure
 from jaxgmm.runs.methods import prior_function
 from jaxgmm.runs.sampling import resume_sampling
 from jaxgmm.runs.trace import Latest, Trace
@@ -466,8 +465,7 @@ class Posterior(Mixtures):
 
     @cached_property
     def _orders(self) -> Int[NDArray, "C S K"] | None:
-        exchangeable = self._run.model.exchangeable
-        exchangeable = np.zeros(self.n_components, int) if exchangeable is None else exchangeable
+        exchangeable = self._run.model.exchange_classes
         if len(set(exchangeable)) == self.n_components:
             return None
         occupied = self._trace.draws.occupied

@@ -174,7 +174,7 @@ _MARGINAL = Folder(
     Marginal,
     {
         "approximations": ("approximations", _LAPLACE),
-        **_same("shares", "interval", "n_kinds", "step_size", "n_leapfrog", "n_hmc_modes"),
+        **_same("shares", "interval", "moves_in_cycle", "step_size", "n_leapfrog", "n_hmc_modes"),
     },
 )
 

@@ -11,7 +11,7 @@ from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.predictive import Predictive, WishartBlocks, degrees_of_freedom
 from jaxgmm.model.statistics import log_peaks
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import stored
+from jaxgmm.numerics.arrays import ceil_div, stored
 from jaxgmm.numerics.linalg import matmul
 from jaxgmm.numerics.special import log_gamma, log_of_split, plain_log, split
 from jaxgmm.rows.arithmetic import Arithmetic
@@ -88,8 +88,8 @@ def _by_columns(
     if block.pattern is not None:
         each = jnp.log(whitener) + WishartBlocks(1, 1, 1).log_normaliser(predictive.dof)[:, None]
         peaks -= matmul(each, 1 - observed)
-    n_steps = -(-n_columns // _COLUMNS_AT_ONCE)
-    size = -(-n_columns // n_steps)
+    n_steps = ceil_div(n_columns, _COLUMNS_AT_ONCE)
+    size = ceil_div(n_columns, n_steps)
 
     def add_columns(total: Array, columns: tuple[Array, ...]) -> tuple[Array, None]:
         terms = [

@@ -68,7 +68,7 @@ class Costs(NamedTuple):
         if marginal is None:
             return self.sweep
         moves = np.array([self.move(marginal), self.move(marginal, is_jump=True)])
-        return self.sweep + np.average(moves, weights=marginal.n_kinds) / marginal.interval
+        return self.sweep + np.average(moves, weights=marginal.moves_in_cycle) / marginal.interval
 
     @property
     def approximation(self) -> float:

@@ -77,7 +77,7 @@ def tune(
         take(agreed(approximations, stage.devices), slots % len(shares)),
         np.pad(shares, (0, len(slots) - len(shares))),
         interval=np.int32(1),
-        n_kinds=np.array([1, 0], np.int32),
+        moves_in_cycle=np.array([1, 0], np.int32),
         step_size=np.float64(0),
         n_leapfrog=np.int32(1),
         n_hmc_modes=np.int32(len(slots)),
@@ -92,7 +92,7 @@ def tune(
     hmc_cost, jump_cost = (costs.move(hmc, is_jump) / costs.sweep for is_jump in (False, True))
     n_hmc, n_jumps = int(best.speed > _LEAST_GAIN * 2 / costs.sweep), 0
     if len(shares) > 1:
-        jumps = untuned._replace(n_kinds=np.array([0, 1], np.int32))
+        jumps = untuned._replace(moves_in_cycle=np.array([0, 1], np.int32))
         tally = yield from trials.run(jumps, _N_JUMPS)
         # As much work as HMC, or less if that passes between the modes too.
         share = 1 if best is bounded else 1 / 4
@@ -103,7 +103,9 @@ def tune(
     # Sweeps keep a fifth of the work beside HMC, and a third beside jumps alone.
     cost = np.average([hmc_cost, jump_cost], weights=[n_hmc, n_jumps])
     interval = max(round(cost / (4 if n_hmc else 2)), 1)
-    return hmc._replace(interval=np.int32(interval), n_kinds=np.array([n_hmc, n_jumps], np.int32))
+    return hmc._replace(
+        interval=np.int32(interval), moves_in_cycle=np.array([n_hmc, n_jumps], np.int32)
+    )
 
 
 def work_of(costs: Costs, n_modes: int) -> float:

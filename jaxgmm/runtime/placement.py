@@ -9,8 +9,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
-from jaxgmm.data.blocks import Data, Layout, Spread, make_data, pad_blocks
+from jaxgmm.data.blocks import Data, Spread
 from jaxgmm.data.columns import Columns, on_one_host
+from jaxgmm.data.layout import Layout, make_data, pad_blocks
 from jaxgmm.data.table import Table
 from jaxgmm.kernels.algorithm import Traits
 from jaxgmm.model.model import Model

@@ -27,6 +27,7 @@ from jaxgmm.runtime.hosts import gather_from_hosts, join_hosts, spans_hosts, wit
 from jaxgmm.runtime.refinement import choose_arithmetics
 from jaxgmm.runtime.sizes import step_cost
 from jaxgmm.runtime.stages import Stage
+from jaxgmm.shapes import Bool, NDArray
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,12 @@ class Run:
         return self.model.n_components - self.n_dead
 
     @property
+    def is_kept(self) -> Bool[NDArray, " D"]:
+        """Which of the table's columns the model has."""
+        every = np.ones(self.table.values.shape[1], bool)
+        return every if self.redundant is None else ~self.redundant.is_dropped
+
+    @property
     def log_likelihood_offset(self) -> float:
         """What no parameter changes: from the transform, and from redundant columns."""
         return self.log_jacobian + (
@@ -143,8 +150,8 @@ class Run:
                     f"init is on another scale than x: its transform is {start.transform}. Give "
                     "both the same one."
                 )
-        is_kept = None if self.redundant is None else ~self.redundant.is_dropped
-        return given.read_start(start, self.model, self.columns.units, self.table.names, is_kept)
+        units, names = self.columns.units, self.table.names
+        return given.read_start(start, self.model, units, names, self.is_kept)
 
     def with_alive(self, count: int, covariance_type: str | None = None) -> "Run":
         """The model with `count` components, in this one's shapes, so nothing new compiles.

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgmm.data.blocks import Data, Layout, make_data, pad_blocks
+from jaxgmm.data.blocks import Data
 from jaxgmm.data.columns import Columns
+from jaxgmm.data.layout import Layout, make_data, pad_blocks
 from jaxgmm.data.table import Table
 from jaxgmm.kernels.algorithm import Algorithm
 from jaxgmm.model.model import Model

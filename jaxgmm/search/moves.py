@@ -19,7 +19,7 @@ from jaxgmm.data.table import Table
 from jaxgmm.kernels.em import EMState
 from jaxgmm.model.parameters import DEAD, Parameters
 from jaxgmm.model.structures import Structure
-from jaxgmm.numerics.arrays import stack, take
+from jaxgmm.numerics.arrays import pieces, stack, take
 from jaxgmm.search.policy import N_NEIGHBOURS, N_SITES
 from jaxgmm.shapes import Bool, Float, Int, NDArray
 
@@ -42,7 +42,7 @@ class Sites(NamedTuple):
     @classmethod
     def of(cls, rows: Table, columns: Columns, rng: np.random.Generator) -> "Sites":
         x = np.nan_to_num(columns.units.standardise(rows.values))
-        weights = np.ones(len(x)) if rows.weights is None else rows.weights
+        weights = rows.row_weights
         chosen = x[rng.permutation(len(x))[:N_SITES]]
         count = min(max(len(x) // 16, 4), N_NEIGHBOURS, len(x))
         distances = (x**2).sum(1) - 2 * chosen @ x.T
@@ -256,7 +256,7 @@ def squared_distances(
 ) -> Float[NDArray, "M K"]:
     """From each component, in its own metric."""
     means, whitener = parameters.means, parameters.whitener
-    pieces = np.array_split(points, len(points) * means.size // 2**20 + 1)
+    parts = (points[part] for part in pieces((len(points), means.size), 2**20))
     return np.concatenate(
-        [(structure.whiten(whitener, part[:, None] - means) ** 2).sum(-1) for part in pieces]
+        [(structure.whiten(whitener, part[:, None] - means) ** 2).sum(-1) for part in parts]
     )

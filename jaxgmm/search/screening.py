@@ -181,15 +181,14 @@ class _Model:
         if redundant is not None:
             units, theirs = redundant.units, redundant.widen(theirs)
         variances = structure.diagonal(structure.covariance(theirs.whitener)) * units.scale**2
-        kept = slice(None) if run.redundant is None else ~run.redundant.is_dropped
-        parts = units.restore(theirs.means)[:, kept], variances[:, kept]
+        parts = units.restore(theirs.means)[:, run.is_kept], variances[:, run.is_kept]
         ours = standard_parameters(self.structure, run.columns.units, None, *parts)
         family = run.model.components.family
         return theirs._replace(means=ours.means, whitener=ours.whitener, family=family)
 
     def result(self) -> Screened:
-        n_groups = self.run.model.structure.n_groups(len(self.parameters.means))
-        parameters = self.parameters._replace(whitener=self.parameters.whitener[:n_groups])
+        n_covariances = self.run.model.structure.n_covariances(len(self.parameters.means))
+        parameters = self.parameters._replace(whitener=self.parameters.whitener[:n_covariances])
         highest = max(self.log_likelihood, self.highest)
         return Screened(parameters, float(self.log_likelihood), self.is_sound, highest)
 

@@ -21,7 +21,7 @@ def with_wide_intervals(model: Model, columns: Columns, rows: Table) -> Model:
         return model
     structure, steps = model.structure, columns.intervals
     atoms, variances = np.zeros((2, _MOST_ATOMS, len(columns.resolution)))
-    weights = np.ones(len(rows.values)) if rows.weights is None else rows.weights
+    weights = rows.row_weights
     for j in np.flatnonzero((columns.tie_rate > 0) | (rows.weights is not None)):
         z = (rows.values[:, j] - columns.units.centre[j]) / columns.units.scale[j]
         found = _atoms(z[~np.isnan(z)], weights[~np.isnan(z)], steps[j])

@@ -84,7 +84,7 @@ class FixedPrior(NamedTuple):
         scatter = statistics.scatter + structure.from_diagonal(ridges)
         scatter += structure.outer(self.mean_precision * shifts, offsets)
         scatter[:] = structure.average_columns(scatter)
-        share = structure.n_groups(count) / count
+        share = structure.n_covariances(count) / count
         dof = self.dof + share * structure.pool_components(counts)
         scales = self.scale + share * structure.pool_components(scatter)
         masses = self.concentration + counts

@@ -1,4 +1,4 @@
-"""The ends of the range: a small table in a new process, scattered gaps, and memory."""
+"""The ends of the range: a small table in a new process, scattered missing values, and memory."""
 
 import tempfile
 import warnings
@@ -38,7 +38,7 @@ def first(settings: Settings) -> None:
         )
 
 
-def gaps(settings: Settings) -> None:
+def missing(settings: Settings) -> None:
     columns = "EM step", "if complete", "sweep", "if complete", "predict_proba", "impute"
     heading("Cells missing at random: ms", "shape", "type", "missing", *columns)
     cases = [

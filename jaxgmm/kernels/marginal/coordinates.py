@@ -153,12 +153,12 @@ class Coordinates(NamedTuple):
 
 def is_free(model: Model) -> Bool[NDArray, " P"]:
     structure, fixed, count = model.structure, model.components.fixed, model.n_components
-    n_groups = structure.n_groups(count)
+    n_covariances = structure.n_covariances(count)
     parts = [
         (model.weights.fixed, _n_weights(model)),
-        (fixed.whitener, n_groups * structure.n_variances(model.n_columns)),
+        (fixed.whitener, n_covariances * structure.n_variances(model.n_columns)),
         (fixed.means, count * model.n_columns),
-        (fixed.whitener, n_groups * len(_below(model))),
+        (fixed.whitener, n_covariances * len(_below(model))),
     ]
     return np.concatenate([np.full(length, held is None) for held, length in parts])
 

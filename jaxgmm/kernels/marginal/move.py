@@ -19,7 +19,7 @@ from jaxgmm.kernels.marginal.coordinates import Coordinates, Point, is_free
 from jaxgmm.model.model import Model
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
-from jaxgmm.model.statistics import cross_log_likelihoods, pooled
+from jaxgmm.model.statistics import cross_log_likelihoods, with_overall_weights
 from jaxgmm.model.target import Laplace, Target
 from jaxgmm.numerics import random
 from jaxgmm.numerics.arrays import select, stack, take
@@ -183,7 +183,10 @@ def mismatches(model: Model, laplace: Laplace, parameters: Parameters) -> Float[
 
     Components that are switched off take the last places.
     """
-    counts, parameters = laplace.statistics.counts, pooled(parameters, laplace.statistics)
+    counts, parameters = (
+        laplace.statistics.counts,
+        with_overall_weights(parameters, laplace.statistics),
+    )
     losses = laplace.peaks[:, None] - cross_log_likelihoods(
         model.structure, parameters, laplace.statistics
     )

@@ -36,7 +36,7 @@ def marginalise(
     # The log density is half of z' forms z.
     forms = from_triangle(coefficients.astype(dtype)) * (1 + np.eye(size, dtype=dtype))[None]
     gradients = matmul(forms, z[0] if origin is None else z)
-    precisions = -forms[: structure.n_groups(len(forms))].reshape(-1, size * size)
+    precisions = -forms[: structure.n_covariances(len(forms))].reshape(-1, size * size)
 
     def eliminate(t: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         upper, sds, pulls, volumes = carry
