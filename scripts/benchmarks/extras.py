@@ -41,10 +41,11 @@ def memory_with_errors(shape: Shape, seed: int) -> float:
     return (tools.peak_megabytes() - before) * 2**20 / (x.nbytes + sds.nbytes)
 
 
+@tools.on_one_core
 def errors(settings: Settings) -> None:
     has_peer = found("pygmmis")
     columns = "EM", "with covariances", "pygmmis", "ratio", "Gibbs, 8 chains"
-    heading("Errors of measurement, steady: ns per row, run and step", "shape", *columns)
+    heading("Errors of measurement, one core: ns per row, run and step", "shape", *columns)
     shapes = [Shape(20_000, 2, 5, 1), Shape(20_000, 5, 8, 1), Shape(7001, 11, 3, 1)]
     for shape in [Shape(300, 2, 2, 1)] if settings.tiny else shapes:
         x, sds, start = _problem(shape, settings.seed)

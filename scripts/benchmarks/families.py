@@ -16,10 +16,11 @@ SHAPES = [
 ]
 
 
+@tools.on_one_core
 def families(settings: Settings) -> None:
     has_peer = found("studenttmixture")
     heading(
-        "Families, steady: ns per row, run and step",
+        "Families, one core: ns per row, run and step",
         "shape",
         "t EM",
         "studenttmixture",

@@ -17,7 +17,7 @@ def ess(draws: Any) -> float:
     return assess(np.asarray(draws, float), np.arange(len(draws))).ess_bulk
 
 
-def quietly(x: np.ndarray, n_components: int, **options: Any) -> gm.Posterior:
+def quietly(x: np.ndarray, n_components: Any, **options: Any) -> gm.Posterior:
     with warnings.catch_warnings(action="ignore", category=gm.ConvergenceWarning):
         return gm.sample(x, n_components, **options)
 

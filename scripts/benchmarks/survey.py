@@ -19,9 +19,10 @@ from benchmarks.tools import Settings, Shape, found, heading, row, steady, timed
 Calls = dict[str, Callable[[], Any]]
 
 
+@tools.on_one_core
 def single(settings: Settings) -> None:
     columns = "Gibbs", "bayesm", "EM", "scikit-learn float32", "gmmx"
-    heading("One chain or restart: ns per row and step", "shape", "type", *columns)
+    heading("One chain or restart, one core: ns per row and step", "shape", "type", *columns)
     cases = [
         (Shape(100, 1, 6, 1), "full"),
         (Shape(1000, 3, 4, 1), "full"),
@@ -51,7 +52,7 @@ def single(settings: Settings) -> None:
         row(shape, kind, *(steady(run, settings) * 1e9 / len(x) if run else np.nan for run in runs))
 
 
-def _with_gaps(x: np.ndarray) -> np.ndarray:
+def _with_missing(x: np.ndarray) -> np.ndarray:
     return np.where(np.random.default_rng(0).random(x.shape) < 0.05, np.nan, x)
 
 
@@ -70,7 +71,7 @@ def main_calls(shape: Shape, kind: str, spread: float, n_draws: int) -> dict[str
         "summary": post.summary,
         "predict": partial(fit.predict, x),
         "log_density": partial(post.log_density, x[:1000]),
-        "impute": partial(fit.impute, _with_gaps(x[:1000])),
+        "impute": partial(fit.impute, _with_missing(x[:1000])),
         "partition": post.partition,
         "save, load": partial(_save_and_load, post),
     }
@@ -122,17 +123,34 @@ def every_call(n_rows: int) -> dict[str, list[float]]:
     measure({"fit": partial(gm.fit, x, 3)})
     for method in ("blocked", "collapsed", "hmc"):
         measure({f"sample, {method}": partial(quietly, x, 3, method=method)})
-    post = quietly(x, 3)
+    post, fit, rows = quietly(x, 3), gm.fit(x, 3), np.arange(n_rows)
+    for name, options in {
+        "Student-t and noise": {"family": "t", "noise": True},
+        "errors": {"errors": 0.3},
+        "groups": {"groups": rows % 5},
+        "transform": {"transform": "asinh"},
+    }.items():
+        measure({f"fit, {name}": partial(gm.fit, x, 3, **options)})
+        measure({f"sample, {name}": partial(quietly, x, 3, **options)})
+    sets = [x[rows % 4 != part % 4][part:] for part in range(20)]
     calls: Calls = {
         "sample, with a progress bar": partial(quietly, x, 3, progress=True),
         "select, BIC, K=1..5": partial(gm.select, x, range(1, 6), covariance_type="full"),
         "select, leave-one-out, K=1..5": partial(gm.select, x, range(1, 6), criterion="loo"),
         "evidence": partial(gm.evidence, x, 3),
+        "sample, K=1..6": partial(quietly, x, range(1, 7)),
+        "fit_many, 20 tables": partial(gm.fit_many, sets, 3),
+        "sample_many, 20 tables": partial(gm.sample_many, sets, 3),
+        "likelihood_ratio_test": partial(gm.likelihood_ratio_test, x, 3),
+        "Fit.summary": fit.summary,
+        "Fit.summary, bootstrap": partial(fit.summary, "bootstrap"),
+        "merge_components": fit.merge_components,
         "resume and summary": lambda: post.resume(1).summary(),
         "log_density": partial(post.log_density, x),
         "predict_proba": partial(post.predict_proba, x),
         "outlier_score": partial(post.outlier_score, x),
-        "impute": partial(post.impute, _with_gaps(x)),
+        "impute": partial(post.impute, _with_missing(x)),
+        "denoise": partial(post.denoise, x, 0.3),
         "density_band": partial(post.density_band, x),
         "conditional": partial(post.conditional, {0: 0.0}),
         "simulate, 100,000 rows": partial(post.simulate, 100_000),
@@ -140,6 +158,8 @@ def every_call(n_rows: int) -> dict[str, list[float]]:
         "partition": post.partition,
         "save and load": partial(_save_and_load, post),
         "plot.density": partial(_drawn, lambda: gm.plot.density(post.marginal([0, 1]), x[:, :2])),
+        "plot.pairs": partial(_drawn, lambda: gm.plot.pairs(post, x)),
+        "plot.predictive_check": partial(_drawn, lambda: gm.plot.predictive_check(post, x)),
         "plot.trace": partial(_drawn, lambda: gm.plot.trace(post)),
         **{
             f"{kernel.__name__} kernel, 8 x 1,500 steps": _kernel_run(kernel(3), x)
@@ -162,6 +182,7 @@ def calls(settings: Settings) -> None:
         row(f"import {module}", warm_seconds(partial(subprocess.run, command), settings), "")
     for name, seconds in run["result"].items():
         row(name, *seconds)
+    print(f"\nThe process peaked at {run['megabytes']:,.0f} MB.")
 
 
 def compile_seconds(shape: Shape) -> float:

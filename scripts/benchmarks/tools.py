@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -152,7 +152,23 @@ print(json.dumps({{"result": result, "megabytes": peak_megabytes()}}))
     seconds, done = timed(
         lambda: subprocess.run([sys.executable, "-c", code], check=True, **options)
     )
-    return {"seconds": seconds, **json.loads(done.stdout.splitlines()[-1])}
+    *printed, last = done.stdout.decode().splitlines()
+    for line in printed:
+        print(line, flush=True)
+    return {"seconds": seconds, **json.loads(last)}
+
+
+def on_one_core(section: Callable[[Settings], None]) -> Callable[[Settings], None]:
+    """For a section whose peers use only one."""
+
+    @wraps(section)
+    def pinned(settings: Settings) -> None:
+        if len(os.sched_getaffinity(0)) == 1:
+            section(settings)
+        else:
+            fresh_process(pinned, settings, cores=1)
+
+    return pinned
 
 
 def geometric_mean(values: Iterable[float]) -> float:
