@@ -157,7 +157,7 @@ def test_every_layout_and_device_gives_the_same_steps(monkeypatch):
     options = {"groups": groups, "errors": abs(x) / 9, "init": start, "tol": 0, "max_iter": 4}
     options |= {"noise": True, "dtype": "float64"}
     in_order = gm.fit(x, 3, **options)
-    monkeypatch.setattr("jaxgmm.data.blocks.in_runs", lambda *_: None)
+    monkeypatch.setattr("jaxgmm.data.layout.in_runs", lambda *_: None)
     np.testing.assert_allclose(gm.fit(x, 3, **options).history, in_order.history)
     monkeypatch.setattr(
         hardware, "CPU", hardware.ACCELERATOR._replace(block_rows=256, scores=2**16)
