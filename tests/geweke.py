@@ -286,4 +286,6 @@ def smallest_p_value(
     parameters, hyper = _draw_prior_inside(rng, model, missing)
     x = measured(parameters)
     fresh = _summaries(model.prior, parameters, hyper, x[:, complete])
-    return min(stats.ks_2samp(a, b).pvalue for a, b in zip(reached, fresh, strict=True))
+    return min(
+        stats.ks_2samp(a, b, method="asymp").pvalue for a, b in zip(reached, fresh, strict=True)
+    )

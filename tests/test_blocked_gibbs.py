@@ -42,6 +42,7 @@ def test_matches_enumeration_in_six_columns():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_enumeration_catches_stale_variances(monkeypatch):
     @dataclass(frozen=True)
     class Stale(BlockedSweep):
@@ -96,6 +97,7 @@ def test_geweke_catches_a_wrong_update_of_the_learned_prior(sweep):
     ids=lambda r: r["file"],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_matches_bayesm(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     prior = gm.Prior(**reference["prior"])
@@ -115,6 +117,7 @@ def test_matches_bayesm(reference):
 @pytest.mark.filterwarnings("ignore:The chains disagree:jaxgmm.ConvergenceWarning")
 @pytest.mark.parametrize("concentration", [1, 0.001])
 @pytest.mark.slow
+@pytest.mark.long
 def test_vague_prior_gives_no_nan(concentration):
     x = blobs([-4, 0, 4, 5], size=25)
     prior = gm.Prior.normal_gamma(0, 0.05, 0.05, 0.05, concentration)

@@ -24,6 +24,7 @@ def test_matches_enumeration(covariance_type):
 
 
 @pytest.mark.usefixtures("fresh_programs")
+@pytest.mark.long
 def test_enumeration_catches_a_row_left_in_its_scatter(monkeypatch):
     rescale = collapsed_sweep._rescale
     monkeypatch.setattr(
@@ -47,6 +48,7 @@ def test_a_far_outlier_does_not_spoil_the_downdate():
     assert exact.Enumeration(x, 3, exact.PRIOR).worst_z(post) < 4.5
 
 
+@pytest.mark.long
 def test_known_labels_and_unequal_priors():
     prior = gm.Prior([0.5, 1, 2], [[-1, 0], [1, 5], [0, 2]], 0.4, 4.5, exact.PRIOR.scale)
     known = np.array([0, -1, -1, -1, -1, -1])
@@ -56,6 +58,7 @@ def test_known_labels_and_unequal_priors():
     assert z_scores(post.weights.mean(1), truth.mean_weights()).max() < 4.5
 
 
+@pytest.mark.long
 def test_agrees_with_blocked_gibbs_under_a_vague_prior():
     x = gm.Mixture([0.1, 0.4, 0.2, 0.3], [-4, 0, 4, 5], [1, 1.96, 1.44, 1]).simulate(100, seed=0)
     options = {
@@ -79,6 +82,7 @@ def test_one_component_has_exactly_the_student_t_predictive(method):
     np.testing.assert_allclose(post.log_density([0, 3]), [-0.725416, -5.008630], atol=1e-6)
 
 
+@pytest.mark.long
 def test_near_and_far_clusters_together():
     post = gm.sample(blobs([0, 12, 1e6]), 3, method="collapsed", n_warmup=0, n_draws=100)
     np.testing.assert_allclose(post.covariances.mean((0, 1)), 1, atol=0.3)

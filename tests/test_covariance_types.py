@@ -53,6 +53,7 @@ def assert_has_form(scales, name):
 
 @pytest.mark.parametrize("name", MCLUST)
 @pytest.mark.slow
+@pytest.mark.long
 def test_known_labels_give_mclusts_estimate(name):
     n_parameters, log_likelihood, _ = MCLUST[name]
     fit = gm.fit(IRIS, 3, covariance_type=name, labels=SPECIES)
@@ -64,6 +65,7 @@ def test_known_labels_give_mclusts_estimate(name):
 
 @slow
 @pytest.mark.parametrize("name", MCLUST)
+@pytest.mark.long
 def test_the_search_lists_mclusts_optimum_or_a_better_one(name):
     fit = gm.fit(IRIS, 3, covariance_type=name)
     assert min(each.bic for each in fit.optima) < MCLUST[name][2] + 0.01
@@ -121,6 +123,7 @@ def test_a_sweep_of_rotations_keeps_right_angles_and_lowers_the_cost(seed, size,
 
 @slow
 @pytest.mark.parametrize("name", ["VEI", "VEV", "VVE"])
+@pytest.mark.long
 def test_a_point_mass_gives_a_regularised_fit_of_the_same_form(name):
     x = np.vstack([np.zeros((100, 2)), blobs([[6, 5]], size=200)])
     fit = gm.fit(x, 2, covariance_type=name)
@@ -130,6 +133,7 @@ def test_a_point_mass_gives_a_regularised_fit_of_the_same_form(name):
 
 
 @slow
+@pytest.mark.long
 def test_an_equal_volume_keeps_a_point_mass_from_collapsing():
     x = np.vstack([np.zeros((100, 2)), blobs([[6, 5]], size=200)])
     fit, regularised = gm.fit(x, 2, covariance_type="EVV"), gm.fit(x, 2)
@@ -151,6 +155,7 @@ def test_a_model_without_a_conjugate_prior_names_the_nearest_that_has_one(name):
 
 
 @slow
+@pytest.mark.long
 def test_files_many_tables_and_the_kernel_keep_the_model(tmp_path):
     fit = gm.fit(IRIS, 3, covariance_type="VEV")
     fit.save(tmp_path / "fit.npz")
@@ -171,6 +176,7 @@ def test_files_many_tables_and_the_kernel_keep_the_model(tmp_path):
 
 
 @slow
+@pytest.mark.long
 def test_the_default_selection_on_iris_and_its_table():
     result = gm.select(IRIS, range(1, 4))
     assert (result.covariance_type, result.n_components, result.conjugate_type) == ("VEV", 2, "VVV")
@@ -195,6 +201,7 @@ def test_the_default_selection_on_iris_and_its_table():
 
 
 @slow
+@pytest.mark.long
 def test_one_column_has_two_models_and_a_prior_keeps_the_full_one():
     x = faithful()[:, 1]
     assert {c.covariance_type for c in gm.select(x, [1, 2]).candidates} == {"EEE", "VVV"}
@@ -222,6 +229,7 @@ def test_a_start_must_share_what_its_type_shares():
 
 
 @slow
+@pytest.mark.long
 def test_a_leader_that_loses_its_optimum_gives_way_to_a_model_not_yet_searched():
     result = gm.select(load_wine().data, range(1, 10))
     assert result.best.bic < 6849  # mclust's
@@ -231,6 +239,7 @@ def test_a_leader_that_loses_its_optimum_gives_way_to_a_model_not_yet_searched()
 
 
 @slow
+@pytest.mark.long
 def test_the_bounds_of_all_types_are_those_of_all_rows(monkeypatch):
     bounds, lags = [], ranking._lags
     monkeypatch.setattr(

@@ -51,6 +51,7 @@ def test_intervals_match_enumeration(method, covariance_type):
 @pytest.mark.slow
 @pytest.mark.usefixtures("intervals_under_a_stated_scale")
 @pytest.mark.filterwarnings("ignore:.*moves diverged:jaxgmm.ConvergenceWarning")
+@pytest.mark.long
 def test_intervals_in_hmc_and_the_evidence():
     truth = exact.Enumeration(WHOLE, 2, TIGHT, rounding=ROUNDING)
     post = gm.sample(WHOLE, 2, method="hmc", prior=TIGHT, n_chains=32, n_warmup=300)
@@ -98,6 +99,7 @@ def integrate_the_default_model(x, k, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.long
 def test_the_evidence_of_the_default_model(k):
     x = np.array([0, 0, 1, 7, 15, 16.0])
     value, error = gm.evidence(x, k)
@@ -106,6 +108,7 @@ def test_the_evidence_of_the_default_model(k):
 
 @pytest.mark.parametrize("method", ["blocked", "collapsed"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_model_with_jumps(method):
     x = np.array([0, 1, 20, 21, 42, 43.0])
     post = gm.sample(x, 2, method=method, n_chains=128, n_draws=2000)

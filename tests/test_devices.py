@@ -53,10 +53,12 @@ def finish(*processes):
 
 
 @pytest.mark.parametrize("spread", ["chains", "collapsed", "rows"])
+@pytest.mark.long
 def test_three_devices(spread):
     finish(launch("devices.py", spread, n_devices=3))
 
 
+@pytest.mark.long
 def test_two_hosts():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

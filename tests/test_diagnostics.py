@@ -109,6 +109,7 @@ def test_a_trapped_chain_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_many_short_chains():
     x = blobs([0, 3.5], size=50)
     settled = gm.sample(x, 2, n_chains=2048, n_warmup=500, n_draws=10).diagnose()
@@ -118,6 +119,7 @@ def test_many_short_chains():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_empty_components_do_not_spoil_the_summary():
     post = gm.sample(
         THREE, 6, prior=gm.Prior.normal_gamma(10, 0.05, 0.05, 0.05, concentration=0.01)

@@ -94,6 +94,7 @@ def test_map_is_the_mode_of_the_posterior(covariance_type):
     ids=lambda r: f"{r['file']}-{r['n_components']}-{r['covariance_type']}",
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_default_call_reaches_the_known_optimum(reference):
     x = load(reference["file"], reference["columns"])
     for seed in range(5):
@@ -136,6 +137,7 @@ def test_bic_of_five_numbers(covariance_type):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_large_table_keeps_a_rare_far_cluster():
     x = np.vstack([blobs([[0, 0], [6, 0]], size=100_000), blobs([[60, 80]], size=15)])
     fit = gm.fit(x, 3)
@@ -198,6 +200,7 @@ def test_a_run_with_momentum_stops_at_parameters_that_it_scored():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_overlapping_clusters_on_a_large_table_reach_a_fixed_point():
     x = gm.Mixture([0.3, 0.3, 0.2, 0.2], [0, 1, 2, 4], [1, 1, 1, 1]).simulate(150_000, seed=0)
     fit = gm.fit(x, 4)

@@ -108,6 +108,7 @@ def test_geweke(name, errors, missing):
 
 
 @slow
+@pytest.mark.long
 def test_geweke_catches_true_values_that_are_expected_and_not_drawn(monkeypatch):
     noise = Drawn.noise
     monkeypatch.setattr(Drawn, "noise", lambda *a: lambda numbers: 0 * noise(*a)(numbers))
@@ -137,6 +138,7 @@ def test_geweke_of_the_rescaling_and_without_its_jacobian(name, monkeypatch):
 
 
 @slow
+@pytest.mark.long
 def test_a_default_run_converges_beside_errors_three_times_the_components(tmp_path):
     rng = np.random.default_rng(0)
     errors = rng.uniform(1.5, 4.5, (1000, 2))
@@ -162,6 +164,7 @@ def test_the_tully_fisher_slopes():
 
 
 @slow
+@pytest.mark.long
 def test_a_line_through_exact_and_blurred_values_is_sound_and_a_point_mass_is_not():
     rng = np.random.default_rng(0)
     t, errors = rng.normal(size=200), [0, 0.5]
@@ -176,6 +179,7 @@ def test_a_line_through_exact_and_blurred_values_is_sound_and_a_point_mass_is_no
 
 
 @slow
+@pytest.mark.long
 def test_select_sees_through_errors_that_look_like_components_and_noise_takes_the_strays():
     rng = np.random.default_rng(1)  # the blobs have the draws of seed 0
     errors = np.tile([0.1, 3], 300)

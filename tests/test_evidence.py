@@ -37,6 +37,7 @@ def test_few_particles_are_unbiased_and_know_their_error(covariance_type):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_guide_leaves_the_evidence_as_it_is(monkeypatch, capsys):
     """Stages of several blocks, with a guide that is strong on so few rows, and with none."""
     x = np.random.default_rng(0).normal(size=(80, 1)) + np.repeat([0, 4], 40)[:, None]

@@ -114,6 +114,7 @@ def test_outlier_scores_follow_the_tails(scales):
 
 @pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
 @pytest.mark.slow
+@pytest.mark.long
 def test_em_ends_at_a_maximum_with_missing_values_weights_and_labels(covariance_type):
     x, weights = with_missing(ROWS), 1 + np.arange(400) % 3
     known = np.where(np.arange(400) < 20, LABELS, -1)
@@ -165,6 +166,7 @@ def test_plain_em_never_lowers_the_likelihood(seed, dof, first_dof):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_heavy_tails_and_noise_add_no_clusters():
     plain, robust = (
         gm.select(ROWS, range(1, 5), covariance_type="full", **options) for options in ({}, BOTH)
@@ -175,6 +177,7 @@ def test_heavy_tails_and_noise_add_no_clusters():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_gaussian_rows_give_the_gaussian_fit():
     x = blobs([[0, 0, 0], [5, 0, 1]], size=200)
     plain, robust = gm.fit(x, 2), gm.fit(x, 2, **BOTH)
@@ -210,6 +213,7 @@ def test_noise_takes_the_chevrons_background():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.long
 def test_a_posterior_is_summarised_saved_and_resumed(covariance_type, tmp_path):
     x = pd.DataFrame(with_missing(ROWS), columns=list("abc"))
     options = {"covariance_type": covariance_type, **BOTH, **SHORT}
@@ -233,6 +237,7 @@ def test_a_posterior_is_summarised_saved_and_resumed(covariance_type, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_many_tables_and_leaving_out():
     tables = [ROWS, ROWS[:300] * 3]
     for table, fit in zip(tables, gm.fit_many(tables, 2, **BOTH), strict=True):
@@ -264,6 +269,7 @@ def test_bad_options_are_named(call, message):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_one_component_takes_the_largest_cluster_and_noise_the_rest():
     rng = np.random.default_rng(0)
     centres = rng.uniform(-200, 200, (6, 3))
@@ -279,6 +285,7 @@ def test_one_component_takes_the_largest_cluster_and_noise_the_rest():
 @pytest.mark.parametrize(
     "name", ["zeros beside a bell", "two values", "a common flag", "one-hot columns"]
 )
+@pytest.mark.long
 def test_untidy_tables_keep_their_clusters(name, options):
     x, labels = (untidy.NARROW | untidy.WIDE)[name](np.random.default_rng(0))
     for model in (gm.fit(x, 2, **options), gm.sample(x, 2, **options, **SHORT)):
@@ -293,6 +300,7 @@ def test_noise_can_take_every_row():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_noise_does_not_win_by_unrelated_flags():
     rng = np.random.default_rng(0)
     x = np.column_stack([blobs([[0, 0], [6, 6]], size=200), rng.random((400, 8)) < 0.15])

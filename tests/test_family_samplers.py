@@ -79,6 +79,7 @@ def test_geweke_catches_noise_that_is_counted_among_the_components(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("repeats", [1, 12], ids=["rows", "split counts"])
+@pytest.mark.long
 def test_one_heavy_tailed_component_matches_integration(repeats):
     x = np.array([-9, -1.2, -0.6, -0.3, -0.1, 0, 0.2, 0.5, 0.9, 2.5, 30])
     weights = repeats * np.array([1, 1, 2, 1, 3, 1, 2, 1, 1, 1, 1])
@@ -127,6 +128,7 @@ def test_noise_matches_enumeration_with_a_known_label_and_unequal_priors():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_degrees_of_freedom_follow_their_rows_through_swaps():
     """Equal priors but for a trifle, so swaps are always accepted and must change nothing."""
     truth = gm.Mixture([0.5, 0.5], [0, 40], scales=[1, 1], degrees_of_freedom=[1.5, 50])

@@ -31,6 +31,7 @@ def test_em_holds_a_part_and_optimises_the_rest(part):
 
 
 @pytest.mark.parametrize("method", ["blocked", "collapsed", "hmc"])
+@pytest.mark.long
 def test_fixed_means_and_weights_give_an_inverse_wishart(method):
     fixed = {name: HELD[name] for name in ("means", "weights")}
     post = gm.sample(
@@ -44,6 +45,7 @@ def test_fixed_means_and_weights_give_an_inverse_wishart(method):
     assert "fixed means" in repr(post.summary())
 
 
+@pytest.mark.long
 def test_swaps_give_unequal_fixed_weights_their_odds():
     """Nine rows here and seven there: the heavier weight takes the nine with odds (0.6 / 0.4)^2."""
     x = np.r_[np.linspace(-11, -9, 9), np.linspace(9, 11, 7)]

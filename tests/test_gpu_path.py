@@ -38,6 +38,7 @@ def test_matches_enumeration(as_gpu):
 
 
 @slow
+@pytest.mark.long
 def test_enumeration_catches_a_lost_bit_of_the_labels(as_gpu, fresh_programs, monkeypatch):
     def lossy(self, *arguments, whole=Drawn.stored_with):
         drawn, logs = whole(self, *arguments)
@@ -73,6 +74,7 @@ def test_a_fixed_number_of_attempts_gives_the_loops_draws():
         pytest.param(2, {"covariance_type": "diag", "family": "t", "noise": True}, marks=slow),
     ],
 )
+@pytest.mark.long
 def test_sweeps_equal_the_cpus(n_columns, options, monkeypatch):
     """In several batches of blocks, of which the last overlaps the one before."""
     x = blobs(np.outer([0, 1], np.full(n_columns, 2)), size=3600)
@@ -88,6 +90,7 @@ def test_sweeps_equal_the_cpus(n_columns, options, monkeypatch):
 
 
 @slow
+@pytest.mark.long
 def test_missing_values_give_the_cpus_answers(monkeypatch):
     x = blobs([[0, 0, 0, 0], [2, 1, 3, 0]], size=300)
     x[np.random.default_rng(0).random(x.shape) < 0.15] = np.nan
@@ -104,6 +107,7 @@ def test_missing_values_give_the_cpus_answers(monkeypatch):
 
 
 @slow
+@pytest.mark.long
 def test_collapsed_gibbs_resumes_where_rows_are_padded_otherwise(monkeypatch):
     options = {"method": "collapsed", "n_chains": 2, "n_warmup": 0, "n_draws": 2}
     post = gm.sample(blobs([0, 3], size=1501), 2, init=gm.Mixture([0.5, 0.5], [0, 3], 1), **options)
@@ -157,6 +161,7 @@ def test_only_kept_draws_leave_the_device(as_gpu, monkeypatch):
 
 
 @slow
+@pytest.mark.long
 def test_analysis_takes_few_calls_and_little_padding(monkeypatch):
     x, start = load("faithful.csv"), gm.Mixture([0.5, 0.5], [[2, 55], [4, 80]], np.diag([0.1, 30]))
     post = gm.sample(x, 2, init=start, n_chains=16, n_warmup=0, n_draws=1000)
@@ -177,6 +182,7 @@ def test_analysis_takes_few_calls_and_little_padding(monkeypatch):
 
 
 @slow
+@pytest.mark.long
 def test_many_tables_are_taken_in_groups_that_fit(monkeypatch):
     tables, sizes, call = [blobs([0, gap]) for gap in (4, 6, 8)], set(), Program.__call__
     usual = [gm.fit(x, 2, n_init=4).log_likelihood for x in tables]

@@ -109,6 +109,7 @@ def test_matches_enumeration():
 
 @slow
 @pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
+@pytest.mark.long
 def test_enumeration_catches_a_concentration_without_its_jacobian(fresh_programs, monkeypatch):
     of_total = sharing._of_total
     monkeypatch.setattr(sharing, "_of_total", lambda log, counts: of_total(log, counts) - log / 4)
@@ -122,6 +123,7 @@ def test_geweke(options):
 
 
 @slow
+@pytest.mark.long
 def test_intervals_cover_for_a_thousand_groups_of_all_sizes(tmp_path):
     x, groups, weights = simulated(np.r_[2000, np.resize([1, 3, 10], 999)], 4)
     post = gm.sample(x, 3, groups=groups, checkpoint=tmp_path / "run.npz")
@@ -142,6 +144,7 @@ def test_intervals_cover_for_a_thousand_groups_of_all_sizes(tmp_path):
 
 
 @slow
+@pytest.mark.long
 def test_groups_tell_apart_what_pooled_rows_cannot():
     x, groups = blobs([[0, 0], [1, 0]], size=400), np.repeat([True, False], 400)
     result = gm.select(x, range(1, 4), groups=groups)

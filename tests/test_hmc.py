@@ -68,6 +68,7 @@ def test_means_only_model_by_blocked_gibbs():
 
 
 @some_divergences
+@pytest.mark.long
 def test_wishart_model():
     prior = gm.hmc.wishart_covariances([[-1, -1], [1, 1]])
     # A rare state makes the chains' averages so skewed that 32 misjudge their own spread.
@@ -84,6 +85,7 @@ def test_fixed_steps_are_really_taken():
     assert np.diff(post.means[..., 0, 0]).std() == pytest.approx(0.2, rel=0.05)
 
 
+@pytest.mark.long
 def test_a_stuck_chain_is_not_silent():
     x = blobs([[-3, -3], [3, 3]], size=1500)
     with pytest.warns(gm.ConvergenceWarning, match="stuck"):
@@ -100,6 +102,7 @@ def test_repeated_rows_under_a_wishart_are_flagged():
         )
 
 
+@pytest.mark.long
 def test_default_prior_agrees_with_blocked_gibbs():
     x = blobs([[0, 0], [5, 1]], size=30) * [1e4, 1e-3]
     hmc, blocked = gm.sample(x, 2, **RUN), gm.sample(x, 2, n_chains=256)

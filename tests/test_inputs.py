@@ -157,6 +157,7 @@ def awkward_tables():
 
 @pytest.mark.parametrize("name", awkward_tables())
 @pytest.mark.slow
+@pytest.mark.long
 def test_degenerate_tables_give_sound_results(name):
     x, k = awkward_tables()[name]
     results = [gm.sample(x, k, n_warmup=100, n_draws=100), gm.fit(x, k, prior=gm.Prior())]

@@ -23,6 +23,7 @@ def run(kernel, key, data, n_steps=60, start=None):
 
 
 @pytest.mark.parametrize("kernel_type", KERNELS)
+@pytest.mark.long
 def test_vmap_over_keys_and_raw_data_sets(kernel_type):
     kernel = kernel_type(2)
     data = jnp.array([blobs([0, separation], size=200) for separation in (10, 20, 3000)])
@@ -49,6 +50,7 @@ def test_em_kernel_is_what_fit_runs():
     np.testing.assert_allclose(info.log_likelihood, history, rtol=1e-5)
 
 
+@pytest.mark.long
 def test_new_values_and_lengths_compile_nothing(monkeypatch):
     gm.sample(blobs([0, 5]), 2, prior=gm.Prior(1, 0, 1, 3, 1), n_draws=20)
     gm.fit(blobs([0, 5]), 2)
@@ -76,6 +78,7 @@ def test_new_values_and_lengths_compile_nothing(monkeypatch):
     ],
     ids=["fixed", "prior", "form"],
 )
+@pytest.mark.long
 def test_a_kernels_own_options_count_on_data_that_another_prepared(options, is_traced):
     x, kernel = faithful(), gm.BlockedGibbs(2, **options)
 

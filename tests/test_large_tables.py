@@ -55,6 +55,7 @@ def check_against_float64(name, loaded):
 
 
 @pytest.mark.parametrize("name", slow_except("em", CASES))
+@pytest.mark.long
 def test_float32_rows_give_the_answer_of_float64(name, loaded):
     check_against_float64(name, loaded)
 

@@ -25,6 +25,7 @@ def assert_same(a, b):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_goes_on_until_it_converges_and_keeps_its_shape():
     assert not gm.sample(SLOW, 2, n_draws=1000).diagnose().ok
     post = gm.sample(SLOW, 2)
@@ -54,6 +55,7 @@ def test_at_its_limit_a_run_warns_and_effort_raises_the_limit(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_many_tables_and_the_estimator_run_until_they_converge():
     easy, slow = gm.sample_many([EASY, SLOW], 2)
     assert easy.thin == 1 and slow.thin > 1 and easy.diagnose().ok and slow.diagnose().ok
@@ -62,6 +64,7 @@ def test_many_tables_and_the_estimator_run_until_they_converge():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_real_tables_converge_by_default():
     assert gm.sample(faithful(), 3).diagnose().ok
     columns = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]
@@ -104,6 +107,7 @@ def test_a_killed_run_carries_on_as_if_unbroken(options, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_kills_do_not_disturb_the_tuning(monkeypatch, tmp_path):
     monkeypatch.setattr(budget, "WORTH_COMPILING", 0)
     x = blobs([0, 2], size=2000)
@@ -113,6 +117,7 @@ def test_kills_do_not_disturb_the_tuning(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_survives_sigkill(tmp_path):
     path, options = tmp_path / "run", {"n_draws": 500, "thin": 400}
     np.save(tmp_path / "x.npy", SLOW)

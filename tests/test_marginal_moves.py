@@ -59,6 +59,7 @@ def test_geweke(name):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_geweke_catches_hmc_that_forgets_its_momentum(monkeypatch):
     leapfrog = move.leapfrog
     monkeypatch.setattr(move, "leapfrog", lambda f, a, b, p, *rest: leapfrog(f, a, b, 0 * p, *rest))
@@ -133,6 +134,7 @@ def test_tuned_moves_match_enumeration():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forced_moves", "fresh_programs")
+@pytest.mark.long
 def test_enumeration_catches_jumps_that_ignore_the_modes_masses(monkeypatch):
     of = coordinates.Coordinates.of
     monkeypatch.setattr(
@@ -162,6 +164,7 @@ def test_jumps_that_change_k_match_enumeration():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forced_moves", "fresh_programs")
+@pytest.mark.long
 def test_enumeration_catches_jumps_that_miscount_the_orders_of_k_components(monkeypatch):
     log_joint = UnknownCount.log_joint
     monkeypatch.setattr(
@@ -171,6 +174,7 @@ def test_enumeration_catches_jumps_that_miscount_the_orders_of_k_components(monk
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_both_kinds_of_jump_agree_under_the_default_prior(request):
     """Each component's own prior values differ between these modes, and must go along."""
     x = blobs([-30, 1, 30], size=15)
@@ -189,6 +193,7 @@ OVERLAPPING = np.r_[blobs([0], size=5000), blobs([2], size=15_000, seed=1)]
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_warm_up_switches_hmc_on_where_it_pays_and_a_file_keeps_it(tmp_path):
     post = gm.sample(OVERLAPPING, 2)
     assert post.diagnose().ok and post.thin == 1 and post._trace.marginal.moves_in_cycle[0] == 1
@@ -198,6 +203,7 @@ def test_the_warm_up_switches_hmc_on_where_it_pays_and_a_file_keeps_it(tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_without_a_warm_up_a_step_is_one_plain_sweep():
     x = blobs([-10, 0, 10], size=20)
     assert gm.sample(x, 2, n_warmup=1, n_draws=2)._trace.modes is not None

@@ -105,6 +105,7 @@ def by_pattern(monkeypatch):
 
 @pytest.mark.parametrize("kind", slow_except("many", ["many", "mix", "nearly all"]))
 @pytest.mark.parametrize("covariance_type", slow_except("full", COVARIANCE_TYPES))
+@pytest.mark.long
 def test_row_by_row(covariance_type, kind, loaded):
     check_em_step(*problem(covariance_type, kind), covariance_type, WEIGHTS)
     check_predictions(*problem(covariance_type, kind))
@@ -124,6 +125,7 @@ def test_few_patterns(covariance_type, by_pattern, loaded):
     ("covariance_type", "kind", "weights"),
     [("full", "many", None), ("tied", "few", WEIGHTS), ("diag", "mix", None)],
 )
+@pytest.mark.long
 def test_with_a_gpus_sizes(covariance_type, kind, weights, as_gpu, loaded, monkeypatch):
     monkeypatch.setattr(patterns, "_FACTOR_VALUES", 2**12)  # several blocks in each section
     check_em_step(*problem(covariance_type, kind), covariance_type, weights)

@@ -26,6 +26,7 @@ def test_every_chain_finds_the_main_gvhd_mode():
 
 
 @pytest.mark.parametrize("n_columns", [2, 10])
+@pytest.mark.long
 def test_every_chain_finds_twenty_unequal_clusters(n_columns):
     truth = twenty_clusters(n_columns, seed=0)
     x = truth.simulate(10_000, seed=0)
@@ -37,6 +38,7 @@ def test_every_chain_finds_twenty_unequal_clusters(n_columns):
 @pytest.mark.parametrize(
     ("method", "concentration"), [("blocked", 3), ("blocked", [3, 6]), ("collapsed", 3)]
 )
+@pytest.mark.long
 def test_separate_modes_are_visited_in_proportion(method, concentration):
     prior = gm.Prior(concentration, TIGHT.mean, TIGHT.mean_precision, TIGHT.dof, TIGHT.scale)
     post = gm.sample(GROUPS, 2, method=method, prior=prior, n_chains=64)
@@ -73,6 +75,7 @@ def test_jumps_between_numbers_of_clusters_match_enumeration():
 
 
 @pytest.mark.usefixtures("fresh_programs")
+@pytest.mark.long
 def test_enumeration_catches_a_jump_that_ignores_its_proposal_density(monkeypatch):
     monkeypatch.setattr(jumps, "logsumexp", lambda logs: 0.0)
     assert worst_z_among_numbers_of_clusters() > 10
@@ -88,6 +91,7 @@ def test_geweke_catches_a_jump_that_is_always_accepted(monkeypatch):
     assert geweke.smallest_p_value(gm.BlockedGibbs(3, prior=UNEQUAL), jumps=True) < 1e-8
 
 
+@pytest.mark.long
 def test_spare_components_empty_from_the_default_start():
     post = gm.sample(blobs([[0, 0], [8, 0], [0, 8]], size=1000), 12, prior=gm.Prior(None))
     assert np.bincount(post.n_occupied.ravel()).argmax() == 3
@@ -96,6 +100,7 @@ def test_spare_components_empty_from_the_default_start():
     assert "weight[2]" in post.summary() and "weight[3]" not in post.summary()
 
 
+@pytest.mark.long
 def test_pruning_keeps_clusters_that_only_the_whole_table_tells_apart():
     x = blobs([0, 1.4, 12], size=60_000)
     post = gm.sample(x, 5, prior=gm.Prior(0.01), n_chains=2, n_warmup=20, n_draws=20)
@@ -110,6 +115,7 @@ class StaleSweep(BlockedSweep):
         return *relabelled, False
 
 
+@pytest.mark.long
 def test_geweke_catches_a_prior_learned_from_stale_parameters():
     kernel = gm.BlockedGibbs(3, prior=UNEQUAL)
     assert geweke.smallest_p_value(kernel, jumps=True, sweep=StaleSweep()) < 1e-8

@@ -71,6 +71,7 @@ def test_a_student_t_keeps_its_heavy_tail(covariance_type):
     np.testing.assert_allclose(scores, -np.log10(2 * special.stdtr(dof, -t)), atol=0.02)
 
 
+@pytest.mark.long
 def test_a_small_far_cluster_is_outlying_though_it_has_its_own_component():
     rng = np.random.default_rng(0)
     x = np.r_[rng.normal(22_000, 5000, 3000), rng.normal(1e6, 1e5, 15)]

@@ -80,6 +80,7 @@ def test_legends_give_each_component_and_its_weight(post):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_profiles_show_means_and_intervals(post):
     fit = gm.fit(FRAME, 2)
     ends = {

@@ -36,6 +36,7 @@ def test_tiny_units_get_no_absolute_ridge():
 @pytest.mark.parametrize(
     ("offset", "scales"), [(0, [1, 1]), ([1e9, 0], [1, 1e-8]), (0, [1e8, 1e-8])]
 )
+@pytest.mark.long
 def test_far_clusters_in_odd_units(separation, offset, scales):
     x = blobs([[0, 0], [separation, -separation]], size=2500) * scales + offset
     truth = gm.Mixture(
@@ -56,6 +57,7 @@ def test_far_clusters_in_odd_units(separation, offset, scales):
     )
 
 
+@pytest.mark.long
 def test_nearly_collinear_columns():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(20_000, 1)) + 1e-3 * rng.normal(size=(20_000, 30))
@@ -127,6 +129,7 @@ def test_the_bound_covers_float32s_real_error(n_rows, n_columns):
             assert bound < TOLERANCE or separation > 20 or step > 1e-9 or n_columns > 2
 
 
+@pytest.mark.long
 def test_a_finished_restart_keeps_its_score_when_others_return_to_float32():
     x = blobs([0, 1e4], size=1000)
     fit = gm.fit(x, 2)
@@ -146,6 +149,7 @@ def test_the_cheapest_sufficient_arithmetic_is_used():
 
 
 @pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
+@pytest.mark.long
 def test_an_undone_step_does_not_ease_the_arithmetic(fresh_programs, monkeypatch):
     monkeypatch.setattr(loop, "_EASE_EVERY", 1)
     x = blobs([0, 1.5, 3, 1e4], size=33_333)

@@ -86,6 +86,7 @@ def test_outlier_scores_do_not_depend_on_the_gaps():
 
 
 @pytest.mark.parametrize("covariance_type", COVARIANCE_TYPES)
+@pytest.mark.long
 def test_em_with_gaps_reaches_a_maximum(covariance_type):
     x = with_gaps(blobs([[0, 0, 0], [3, 2, 4]], size=40) @ np.triu(np.ones((3, 3))))
     fit = gm.fit(x, 2, covariance_type=covariance_type, n_init=4, tol=1e-12)
@@ -108,6 +109,7 @@ def test_geweke_with_gaps(covariance_type):
 
 
 @pytest.mark.parametrize("separation", [0, 1e8])
+@pytest.mark.long
 def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     x = with_gaps(
         gm.Mixture(
@@ -123,6 +125,7 @@ def test_gibbs_with_several_gaps_in_a_row_agrees_with_em(separation):
     np.testing.assert_allclose(fit.covariances[order[0]], MIXTURE.covariances, atol=1.2)
 
 
+@pytest.mark.long
 def test_intervals_for_held_out_ozone():
     frame = pd.read_csv(DATA / "airquality.csv").iloc[:, :4]
     known, covered = np.flatnonzero(frame["Ozone"].notna()), []
@@ -153,6 +156,7 @@ def test_frames_with_empty_rows_and_nullable_columns():
 
 
 @pytest.mark.parametrize("prior", [None, gm.Prior()], ids=["ml", "map"])
+@pytest.mark.long
 def test_weights_are_repeat_counts_in_em(prior):
     x, weights = np.vstack([faithful(), [1e6, -1e6]]), np.arange(273) % 4
     weighted, repeated = (
@@ -178,6 +182,7 @@ def test_weighted_gibbs_matches_enumeration_of_repeated_rows(most_repeats, monke
     assert exact.Enumeration(np.repeat(exact.X, weights, 0), 2, exact.PRIOR).worst_z(post) < 4.5
 
 
+@pytest.mark.long
 def test_a_histogram_of_a_billion_rows():
     grid = np.linspace(-6, 12, 181)
     counts = np.round(1e8 * np.exp(gm.Mixture([0.3, 0.7], [0, 5], [1, 1]).log_density(grid)))
@@ -205,6 +210,7 @@ def test_a_few_labels_name_the_components(size):
     np.testing.assert_allclose(fit.means.ravel(), [20, 10, 0], atol=0.3)
 
 
+@pytest.mark.long
 def test_many_data_sets_of_unequal_length():
     sets = [blobs([[0, 0], [5, 1]], size=20 + 7 * i, seed=i) * 10.0**i + i for i in range(6)]
     sets += [with_gaps(sets[5]), blobs([[0, 0], [5, 1]], size=700)]

@@ -76,6 +76,7 @@ def test_no_rows_and_bad_choices():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_rows_group_sets_its_weights():
     fit = gm.fit(blobs([[0, 0], [0, 8]]), 2, groups=["u"] * 120 + ["v"] * 80)
     regression = fit.regress([0, 0, 0], 1, groups=["v", "u", "new"])

@@ -30,6 +30,7 @@ def delta_method(log_likelihood, outputs, theta, step=1e-3):
 
 
 @pytest.mark.parametrize("name", slow_except("VVV", ["VVV", "EII", "EVI", "VEE", "EVE", "VEV"]))
+@pytest.mark.long
 def test_the_information_matches_second_differences_in_other_coordinates(name):
     x = TRUTH.simulate(272, seed=1)
     fit = gm.fit(x, 2, covariance_type=name, tol=1e-13)
@@ -68,6 +69,7 @@ def test_the_information_matches_second_differences_in_other_coordinates(name):
 
 
 @slow
+@pytest.mark.long
 def test_the_information_with_heavy_tails_noise_gaps_and_weights():
     rng = np.random.default_rng(0)
     x = np.r_[rng.standard_t(4, (900, 2)), rng.uniform(-40, 40, (100, 2))]
@@ -92,6 +94,7 @@ def test_the_information_with_heavy_tails_noise_gaps_and_weights():
 
 
 @slow
+@pytest.mark.long
 def test_limits_and_fixed_values_leave_the_other_errors_as_they_are():
     x = np.random.default_rng(0).uniform(size=500)
     plain, tails = (gm.fit(x, 1, family=name).standard_errors() for name in ("gaussian", "t"))
@@ -106,6 +109,7 @@ def test_limits_and_fixed_values_leave_the_other_errors_as_they_are():
 
 @slow
 @pytest.mark.parametrize(("method", "n_tables"), [("information", 200), ("bootstrap", 60)])
+@pytest.mark.long
 def test_intervals_cover_the_truth(method, n_tables):
     truth = {"weight[0]": 0.4, "mean[0, x0]": 0, "mean[1, x1]": 1.5, "sd[1, x0]": 2**0.5}
     truth |= {"sd[0, x1]": 1, "corr[0, x0, x1]": 0.5, "corr[1, x0, x1]": 0.3}
@@ -119,6 +123,7 @@ def test_intervals_cover_the_truth(method, n_tables):
 
 
 @slow
+@pytest.mark.long
 def test_a_regularised_fit_is_bootstrapped_by_its_own_estimator():
     x = np.r_[np.zeros(150), np.random.default_rng(0).normal(8, 1, 250)]
     fit = gm.fit(x, 2)
@@ -157,6 +162,7 @@ def test_the_summary_keeps_its_rows_and_shows_names_as_text(tmp_path):
 
 
 @slow
+@pytest.mark.long
 def test_the_test_of_k_holds_its_level_and_finds_a_second_cluster():
     rng = np.random.default_rng(0)
     tests = [

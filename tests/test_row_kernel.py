@@ -61,6 +61,7 @@ def near(x, n_components=2):
         pytest.param(700, 2, {"covariance_type": "diag", "family": "t", "noise": True}, marks=slow),
     ],
 )
+@pytest.mark.long
 def test_sweeps_equal_the_cpus(size, n_chains, options, both_ways):
     """With rows or chains across the threads, and in batches of which the last overlaps."""
     x = blobs([[0, 0], [2, 2]], size=size).round(1)
@@ -83,6 +84,7 @@ def test_em_with_weights_and_labels_equals_the_cpus_in_float32(both_ways):
 
 
 @slow
+@pytest.mark.long
 def test_each_of_many_tables_keeps_its_own_rows(both_ways):
     tables = [blobs([0, gap], size=size) for gap, size in ((4, 60), (6, 90), (8, 75))]
     ours, usual = both_ways(lambda: [f.log_likelihood for f in gm.fit_many(tables, 2, n_init=2)])
@@ -90,6 +92,7 @@ def test_each_of_many_tables_keeps_its_own_rows(both_ways):
 
 
 @slow
+@pytest.mark.long
 def test_the_search_of_an_untidy_table_equals_the_cpus(both_ways):
     """Clipped, rounded and vast values each add terms to the pass."""
     x = np.vstack([blobs([[0, 0], [6, 6]], size=30).clip(-0.5, 6.5).round(1), [[1e13, 0]]])

@@ -33,17 +33,20 @@ def test_quickstart(tmp_path):
 
 
 @pytest.mark.parametrize(("script", "n_files"), [("em_versus_gibbs", 2), ("hmc_within_gibbs", 5)])
+@pytest.mark.long
 def test_experiments(script, n_files, tmp_path):
     run(f"scripts/{script}.py", "--chains=2", "--draws=50", "--device=cpu", "--output", tmp_path)
     assert sum(path.stat().st_size > 100 for path in tmp_path.iterdir()) == n_files
 
 
+@pytest.mark.long
 def test_calibration():
     assert "consistent with uniform" in run(
         "scripts/calibration.py", "--data-sets=200", "--automatic"
     )
 
 
+@pytest.mark.long
 def test_benchmark():
     assert "N=272" in run(
         "scripts/benchmark.py", "gibbs", "--tiny", "--repeats=1", "--seconds=0.05"

@@ -47,6 +47,7 @@ def test_a_costly_model_is_searched_under_the_users_prior(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_no_step_is_taken_from_a_searched_start_whatever_the_size():
     x = np.random.default_rng(0).permutation(blobs([0, 5, 12], size=2731))
     fits = [gm.fit(x[:n], 3, n_init=1, tol=0, max_iter=0) for n in (8192, 8193)]
@@ -55,6 +56,7 @@ def test_no_step_is_taken_from_a_searched_start_whatever_the_size():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_table_gives_the_same_fit_alone_or_among_many():
     names = ["a rare flag", "clipped below", "shares of a whole", "saturated pixels"]
     sets = [untidy.NARROW[name](np.random.default_rng(0))[0] for name in names]
@@ -66,6 +68,7 @@ def test_a_table_gives_the_same_fit_alone_or_among_many():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_many_tables_jump_between_modes_as_one_does():
     truth = exact.Enumeration(GROUPS, 2, TIGHT).coclustering()
     post, _ = gm.sample_many([GROUPS, GROUPS[:9]], 2, prior=TIGHT, n_chains=64)
@@ -75,6 +78,7 @@ def test_many_tables_jump_between_modes_as_one_does():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_fits_and_posteriors_share_one_order():
     expected = [[0, 0], [4, 7], [9, 0]]
     for seed in range(3):
@@ -104,6 +108,7 @@ def test_a_start_that_collapses_is_reseeded_in_its_place():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_options_that_name_columns_are_matched_by_name():
     frame = pd.DataFrame(faithful(), columns=["eruptions", "waiting"])
     means = pd.DataFrame({"waiting": [55, 80], "eruptions": [2, 4.3]})
@@ -124,6 +129,7 @@ def test_weights_that_sum_to_one_fit_but_give_no_bic():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_predictive_does_not_depend_on_the_number_of_chains():
     posts = [gm.sample(faithful(), 2, n_chains=n, n_draws=200) for n in (60, 61)]
     few, many = (post.log_density([[20, 0], [20, np.nan]]) for post in posts)
@@ -152,6 +158,7 @@ def test_runs_for_leaving_out_are_checked(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_sparse_prior_keeps_two_clusters_in_ten_columns():
     x = blobs([np.full(10, -1), np.full(10, 1)])
     assert np.median(gm.sample(x, 6, prior=gm.Prior(concentration=None)).n_occupied) == 2
@@ -170,6 +177,7 @@ def test_a_choice_within_the_searchs_error_is_not_settled(seed):
     ("shape", "spread", "options"),
     [((20_000, 2, 500), 100, {}), ((30_011, 48, 16), 1, {"n_init": 1, "tol": 0, "max_iter": 20})],
 )
+@pytest.mark.long
 def test_large_models_reach_scikit_learns_likelihood(shape, spread, options):
     rng, (n_rows, n_columns, k) = np.random.default_rng(0), shape
     x = rng.normal(rng.normal(0, spread, (k, n_columns))[rng.integers(k, size=n_rows)])
@@ -179,6 +187,7 @@ def test_large_models_reach_scikit_learns_likelihood(shape, spread, options):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tables_that_are_sampled_and_tables_that_are_not_go_together():
     sets = [blobs([[0, 0], [6, 0]], size=size) for size in (1500, 4500)]
     for fit in gm.fit_many(sets, 2):

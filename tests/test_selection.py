@@ -38,6 +38,7 @@ def test_evidence_under_a_learned_mean_precision():
     [REFERENCES["posterior"][0], REFERENCES["posterior"][1]],
     ids=lambda r: r["file"],
 )
+@pytest.mark.long
 def test_selection_by_evidence_matches_the_references(reference):
     x = load(reference["file"], reference["columns"]) / reference["divide_by"]
     expected = {int(k): value for k, value in reference["log_evidence"].items() if k in "2356"}
@@ -48,6 +49,7 @@ def test_selection_by_evidence_matches_the_references(reference):
         assert not result.settled and "do not settle" in repr(result)
 
 
+@pytest.mark.long
 def test_bic_matches_separate_fits_and_compiles_once(monkeypatch):
     x, compiled, compile_ = faithful(), set(), Program.compile
     monkeypatch.setattr(Program, "compile", lambda *a: compiled.add(found := compile_(*a)) or found)
@@ -61,6 +63,7 @@ def test_bic_matches_separate_fits_and_compiles_once(monkeypatch):
     )
 
 
+@pytest.mark.long
 def test_icl_prefers_separate_clusters():
     x = blobs([0, 2.5, 12], size=7000)
     assert gm.select(x, range(1, 5)).n_components == 3

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
     ids=["em", "gibbs"],
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_check_estimator(estimator):
     results = check_estimator(estimator, on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 35
@@ -91,6 +92,7 @@ def test_ridges():
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=["em", "gibbs"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_pipeline_grid_search_and_pickle(estimator):
     x, pipeline = faithful(), make_pipeline(StandardScaler(), estimator)
     grid = {f"{pipeline.steps[1][0]}__n_components": [1, 2]}
@@ -110,6 +112,7 @@ def test_a_warm_start_recovers_a_component_that_vanished():
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=["em", "gibbs"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_masked_cells_are_missing(estimator):
     x = faithful()[:136]
     x[::3, 1] = -9999

@@ -55,6 +55,7 @@ def test_resuming_across_changes_of_precision():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_other_results_round_trip(tmp_path):
     fit, post = gm.fit(X, 3), gm.sample(X, 2, n_draws=37, **RUN)
     for result in (fit, gm.Mixture(fit.weights, fit.means, fit.covariances), post.marginal([1, 0])):

@@ -56,6 +56,7 @@ def compiles(folder, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_second_process_compiles_nothing_for_tables_of_similar_length(folder):
     def analyse(*lengths, hash_seed):
         script = Path(__file__).parent / "subprocesses/stored_programs.py"

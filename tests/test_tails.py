@@ -54,6 +54,7 @@ def test_bands_are_quantiles_over_the_draws():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_posteriors_cdf_is_the_integral_of_its_predictive_density():
     post, grid = gm.sample(blobs([0, 4], size=8), 2, n_draws=50), np.linspace(-6, 1, 201)
     area = integrate.simpson(np.exp(post.log_density(grid)), x=grid)

@@ -30,6 +30,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.slow
+@pytest.mark.long
 def test_jit_vmap_and_grad_give_the_plain_answers(name):
     model = MODELS[name]()
     x = model.simulate(4, seed=0)
@@ -56,6 +57,7 @@ def test_one_column_takes_bare_values_and_traced_errors():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_second_derivatives_under_vmap_are_the_precision():
     model, x = gm.Mixture([1], [[0, 0]], PARTS["scales"][1]), np.eye(3, 2)
     for outer in (jax.jacfwd, jax.jacrev):
@@ -85,6 +87,7 @@ def test_a_numpyro_distribution_has_the_models_density_and_draws():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_nuts_recovers_a_prior_and_uses_a_likelihood():
     prior = gm.Mixture([0.3, 0.7], [0, 1], [0.3, 0.3], transform="log")
     noise = gm.Mixture([0.5, 0.5], [-1, 1], [0.2, 0.2])

@@ -54,6 +54,7 @@ def test_limits_are_never_reached_and_labels_give_them():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_test_of_k_and_the_evidence_take_a_transform():
     logged, plain = (
         gm.likelihood_ratio_test(x, 1, transform=form, n_replicates=4)
@@ -155,6 +156,7 @@ def test_scores_on_different_scales_can_be_compared(criterion):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_whole_numbers_on_a_log_scale_give_no_spikes_and_keep_a_tight_cluster(tmp_path):
     rng = np.random.default_rng(0)
     small, large = np.ceil(rng.lognormal(1.5, 0.8, 1500)), rng.normal(1000, 10, 500).round()

@@ -42,6 +42,7 @@ def test_the_posterior_of_k_and_predictions_match_enumeration():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_programs")
+@pytest.mark.long
 def test_enumeration_catches_a_wrong_conditional_of_k(monkeypatch):
     log_odds = UnknownCount._log_odds
     monkeypatch.setattr(UnknownCount, "_log_odds", lambda self, counts: log_odds(self, 2 * counts))
@@ -78,6 +79,7 @@ def test_geweke_catches_a_wrong_draw_of_independent_means(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_galaxies_reproduce_richardson_and_greens_table():
     x = load("galaxies.csv", ["velocity"]) / 1000
     x[77] = 26.96  # as in their copy
@@ -88,6 +90,7 @@ def test_galaxies_reproduce_richardson_and_greens_table():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_prior_bounds_k_on_a_short_table():
     post = gm.sample(load("galaxies.csv", ["velocity"]), range(1, 21))
     assert post.diagnose().ok and 4 <= np.median(post.n_components_drawn) <= 7
@@ -109,6 +112,7 @@ def test_richardson_greens_prior_matches_quadrature_in_any_units():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_result_describes_the_likeliest_clusters(tmp_path):
     x = pd.DataFrame(blobs([[0, 0], [7, 0], [14, 7]], size=60), columns=["a", "b"])
     post = gm.sample(x, range(1, 11))
@@ -155,12 +159,14 @@ def test_other_calls_refuse_independent_means():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_collapse_onto_ties_is_named():
     with pytest.raises(FloatingPointError, match="tied values"):
         gm.sample(blobs([0], 200).round(), range(1, 13), prior=gm.Prior.richardson_green())
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_table_of_noise_alone_is_described():
     x = np.random.default_rng(0).uniform(size=(200, 2))
     post = gm.sample(x, range(1, 7), noise=True, n_draws=500)

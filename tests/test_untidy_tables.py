@@ -16,6 +16,7 @@ TABLES = untidy.NARROW | untidy.WIDE
 
 
 @pytest.mark.parametrize("name", slow_except("a sentinel", TABLES))
+@pytest.mark.long
 def test_default_calls_find_the_clusters(name):
     for seed in range(3):
         x, labels = TABLES[name](np.random.default_rng(seed))
@@ -62,6 +63,7 @@ def test_select_gives_a_point_mass_one_component(covariance_type):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_noise_has_one_component():
     for seed in range(10):
         x = np.random.default_rng(seed).normal(size=(100, 2))
@@ -76,6 +78,7 @@ def test_equal_components_are_not_passed_off_as_an_optimum():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_small_tables_have_no_slivers_and_predict_as_well_as_scikit_learn():
     leads = []
     for seed in range(30):
@@ -88,6 +91,7 @@ def test_small_tables_have_no_slivers_and_predict_as_well_as_scikit_learn():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_whole_numbers_get_no_spikes():
     x = np.random.default_rng(0).normal(3, 1, 3000).round()
     post = gm.sample(x, 6, **SHORT)
@@ -107,6 +111,7 @@ def test_no_class_of_ratings_is_narrower_than_the_rounding():
 
 @pytest.mark.parametrize("sd", [1e-2, 1e-4])
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_tight_cluster_keeps_its_width(sd):
     tight = np.random.default_rng(1).normal([-4, 4], sd, (20, 2))
     x = np.vstack([blobs([[0, 0], [0, 8], [8, 0], [8, 8]], size=125), tight])
@@ -124,6 +129,7 @@ def test_every_chain_finds_a_small_cluster_inside_a_large_one():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_map_predicts_with_fewer_rows_than_columns():
     x, _ = untidy._few_rows(120, 100, 2)(np.random.default_rng(0))
     truth = -50 * np.log(2 * np.pi * np.e) - np.log(3)
@@ -132,6 +138,7 @@ def test_map_predicts_with_fewer_rows_than_columns():
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_redundant_columns_change_nothing_else(covariance_type):
     """The clusters are close and the rows few, so a column that cost anything would show."""
     narrow = pd.DataFrame(blobs([[0, 0], [2.5, 1]], size=30), columns=["a", "b"])
@@ -158,6 +165,7 @@ def test_redundant_columns_change_nothing_else(covariance_type):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_copy_that_fills_gaps_is_kept():
     x, labels = untidy._two_clusters(np.random.default_rng(0), 1, gap=8)
     x = np.repeat(x, 2, axis=1)
@@ -179,6 +187,7 @@ def test_a_ridge_is_the_variance_of_a_point_mass():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_copy_does_not_decide_the_clusters_under_diagonal_covariances():
     x, labels = untidy._two_clusters(np.random.default_rng(1), 1, gap=5)
     noise = np.random.default_rng(2).normal(size=400)
