@@ -42,6 +42,7 @@ def test_geweke_with_the_learned_prior(covariance_type, concentration):
     assert geweke.smallest_p_value(kernel) > 1e-4
 
 
+@pytest.mark.long
 def test_a_far_outlier_does_not_spoil_the_downdate():
     x = np.vstack([exact.X[:5], [3e3, -2e3]])
     post = gm.sample(x, 3, prior=exact.PRIOR, **RUN)

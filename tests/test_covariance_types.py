@@ -100,6 +100,7 @@ def test_the_likelihood_follows_the_changes_of_units_that_the_model_allows(name)
 
 @slow
 @pytest.mark.parametrize("name", ["VEV", "VVE"])
+@pytest.mark.long
 def test_axes_are_found_when_units_differ_vastly(name):
     """One component has no constraint, so the exact answer is the sample covariance."""
     x = IRIS * [1e-8, 1, 1e8, 1e3]

@@ -134,6 +134,7 @@ def test_empty_components_do_not_spoil_the_summary():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_coclustering_and_partitions_match_enumeration():
     post = gm.sample(exact.X, 3, prior=exact.PRIOR, n_chains=256, n_draws=500)
     truth = exact.Enumeration(exact.X, 3, exact.PRIOR)
@@ -157,6 +158,7 @@ def test_coclustering_and_partitions_match_enumeration():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_large_tables_are_partitioned_but_not_coclustered():
     x = blobs([0, 7], size=150_000)
     post = gm.sample(x, 2, n_chains=2, n_warmup=10, n_draws=10)

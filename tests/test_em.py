@@ -190,6 +190,7 @@ def test_momentum_climbs_steadily_to_a_fixed_point_in_far_fewer_steps():
 
 @pytest.mark.filterwarnings("ignore::jaxgmm.ConvergenceWarning")
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_with_momentum_stops_at_parameters_that_it_scored():
     x = blobs([0, 1.5, 3.5], size=1000)
     for max_iter in range(1, 60, 3):

@@ -28,6 +28,7 @@ def test_the_first_rows_of_a_stratified_order_cover_every_quantile():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag", "spherical"])
+@pytest.mark.long
 def test_few_particles_are_unbiased_and_know_their_error(covariance_type):
     options = {"covariance_type": covariance_type, "prior": exact.PRIOR, "n_particles": 256}
     values, errors = np.array([gm.evidence(exact.X, 3, seed=s, **options) for s in range(60)]).T

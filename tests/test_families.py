@@ -187,6 +187,7 @@ def test_gaussian_rows_give_the_gaussian_fit():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_familys_values_can_be_fixed():
     fit = gm.fit(ROWS, 2, fixed={"degrees_of_freedom": [3, 12], "noise_weight": 0.25}, **BOTH)
     assert fit.degrees_of_freedom.tolist() == [3, 12] and fit.noise_weight == 0.25

@@ -17,6 +17,7 @@ HELD = {
 
 
 @pytest.mark.parametrize("part", HELD)
+@pytest.mark.long
 def test_em_holds_a_part_and_optimises_the_rest(part):
     fit = gm.fit(X, 2, fixed={part: HELD[part]})
     np.testing.assert_allclose(getattr(fit, part), HELD[part], atol=1e-12)

@@ -242,6 +242,7 @@ def test_too_much_shared_memory_is_not_blamed_on_the_user():
 
 
 @slow
+@pytest.mark.long
 def test_the_callers_settings_do_not_leak_in(as_gpu, fresh_programs):
     x = blobs([0, 3])
     with (

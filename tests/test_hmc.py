@@ -34,6 +34,7 @@ def test_matches_enumeration(covariance_type):
 
 
 @some_divergences
+@pytest.mark.long
 def test_a_function_with_one_site_per_component_matches_enumeration():
     centres = np.array([-1.0, 2.0])
 
@@ -59,6 +60,7 @@ def test_means_only_model_has_its_swapped_mode():
     assert post.divergences.shape == (32,) and post.acceptance.min() > 0.6
 
 
+@pytest.mark.long
 def test_means_only_model_by_blocked_gibbs():
     fixed = {"weights": [0.5, 0.5], "covariances": np.eye(2)}
     prior = gm.Prior(mean=[[-2, -2], [2, 2]], mean_precision=0.1)
@@ -76,6 +78,7 @@ def test_wishart_model():
     assert_matches(post, THREE["model_2"])
 
 
+@pytest.mark.long
 def test_fixed_steps_are_really_taken():
     """With one component and next to no force, two leapfrog steps of 0.1 move by 0.2 momenta."""
     prior = gm.hmc.means_only([[0.0]], prior_variance=1e12, covariances=[1e12])

@@ -61,6 +61,7 @@ def test_float32_rows_give_the_answer_of_float64(name, loaded):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_they_do_so_with_a_gpus_sizes(loaded, as_gpu):
     check_against_float64("gaps, weights and labels", loaded)
 

@@ -158,6 +158,7 @@ def worst_z_between_counts():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forced_moves")
+@pytest.mark.long
 def test_jumps_that_change_k_match_enumeration():
     assert worst_z_between_counts() < 4.5
 

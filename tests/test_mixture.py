@@ -43,6 +43,7 @@ def test_simulate_has_the_right_moments():
 
 
 @pytest.mark.parametrize("covariance_type", slow_except("tied", ["tied", "spherical"]))
+@pytest.mark.long
 def test_posterior_predictions_average_the_draws(covariance_type):
     x = blobs([[0, 0], [4, 1]])
     post = gm.sample(x, 2, covariance_type=covariance_type, n_draws=37)

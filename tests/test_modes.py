@@ -70,6 +70,7 @@ def worst_z_among_numbers_of_clusters():
     return exact.Enumeration(x, 4, prior).worst_z(post, [[-2], [1]])
 
 
+@pytest.mark.long
 def test_jumps_between_numbers_of_clusters_match_enumeration():
     assert worst_z_among_numbers_of_clusters() < 4.5
 

@@ -29,6 +29,7 @@ def with_gaps(x, share=0.25):
     return np.where(np.random.default_rng(1).random(x.shape) < share, NAN, x)
 
 
+@pytest.mark.long
 def test_the_small_worked_example():
     x = [[0, 0], [1, 2], [2, 1], [3, 3], [4, NAN], [5, NAN]]
     fit = gm.fit(x, 1, tol=1e-15)
@@ -54,6 +55,7 @@ def test_predictions_with_gaps(separation):
             np.testing.assert_allclose(result[np.isnan(row)], rest.weights @ rest.means, atol=1e-6)
 
 
+@pytest.mark.long
 def test_marginal_times_conditional_is_the_joint():
     post = gm.sample(blobs([[0, 0, 0], [3, 1, 2]]), 2, covariance_type="spherical", n_draws=20)
     for model in (MIXTURE, post.as_mixtures(1)[0]):
@@ -191,6 +193,7 @@ def test_a_histogram_of_a_billion_rows():
     assert post.weights[..., 0].std() == pytest.approx(np.sqrt(0.21 / 1e9), rel=0.2)
 
 
+@pytest.mark.long
 def test_known_labels_in_gibbs_match_enumeration():
     known = np.array([1, -1, -1, -1, 2, -1])
     post = gm.sample(
@@ -223,6 +226,7 @@ def test_many_data_sets_of_unequal_length():
     )
 
 
+@pytest.mark.long
 def test_sampling_many_data_sets_matches_enumeration():
     sets = [exact.X, exact.X[:4] + 1, exact.X[1:] * 2]
     posts = gm.sample_many(sets, 2, prior=exact.PRIOR, n_chains=64)
@@ -237,6 +241,7 @@ def test_components_without_labels_are_still_aligned():
     np.testing.assert_allclose(post.means.mean((0, 1)).ravel(), [0, 20, 10], atol=0.3)
 
 
+@pytest.mark.long
 def test_empty_rows_form_no_cluster():
     x = np.vstack([blobs([[0, 0], [9, 0], [0, 9]], size=30), [[NAN, NAN]] * 2])
     assert np.bincount(gm.sample(x, 3).partition()).min() >= 30

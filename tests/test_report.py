@@ -179,6 +179,7 @@ def test_the_test_of_k_holds_its_level_and_finds_a_second_cluster():
 
 
 @slow
+@pytest.mark.long
 def test_merging_joins_the_arms_of_two_crosses():
     arms = [np.diag([4, 0.1]), np.diag([0.1, 4])] * 2
     crosses = gm.Mixture(np.ones(4) / 4, [[0, 0], [0, 0], [14, 5], [14, 5]], arms)

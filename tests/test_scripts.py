@@ -27,6 +27,7 @@ def run(*arguments, cwd=ROOT):
     return done.stdout
 
 
+@pytest.mark.long
 def test_quickstart(tmp_path):
     assert "Converged" in run("scripts/quickstart.py", "--output", tmp_path)
     assert (tmp_path / "faithful.png").stat().st_size > 10_000

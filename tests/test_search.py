@@ -19,6 +19,7 @@ SHORT = {"n_warmup": 100, "n_draws": 100}
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_asking_for_more_repeats_the_smaller_search_and_goes_on(monkeypatch):
     x, climb, begun = np.random.default_rng(0).random((150, 2)), climbs.climb, []
 
@@ -89,6 +90,7 @@ def test_fits_and_posteriors_share_one_order():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_empty_components_come_last():
     fit = gm.fit(THREE, 5, prior=gm.Prior(scale=30, dof=30))
     assert fit.weights[3:].max() < 0.003 and (np.diff(fit.means[:3, 0]) > 0).all()

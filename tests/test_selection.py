@@ -71,6 +71,7 @@ def test_icl_prefers_separate_clusters():
     assert result.n_components == 2 and result.settled
 
 
+@pytest.mark.long
 def test_leave_one_out_matches_the_closed_form():
     """The clusters are far enough apart that only the obvious labelling counts."""
     x, prior = blobs([[0, 0], [14, 9]], size=60), gm.Prior(1, [7, 4], 0.02, 4, np.eye(2))

@@ -71,6 +71,7 @@ def test_same_attributes_as_scikit_learn(covariance_type):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_means_init_sets_the_order():
     x = blobs([0, 10, 20])
     np.testing.assert_allclose(

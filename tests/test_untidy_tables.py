@@ -120,6 +120,7 @@ def test_a_tight_cluster_keeps_its_width(sd):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_chain_finds_a_small_cluster_inside_a_large_one():
     for seed in range(8):
         rng = np.random.default_rng(seed)
