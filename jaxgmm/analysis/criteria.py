@@ -51,8 +51,9 @@ def classes(ensemble: Ensemble, table: Table) -> list[Classes]:
     """For each member of a flat ensemble."""
     size, n_sources = ensemble.size, ensemble.n_sources
     entropies, sizes = np.zeros(size), np.zeros((size, n_sources))
+    row_weights = table.row_weights
     for members, rows, values in evaluate(prediction.EACH_CLASS, ensemble, table):
-        weights = table.take(rows).row_weights
+        weights = row_weights[rows]
         for member, (entropy, label) in zip(members, np.moveaxis(values, 0, -1), strict=False):
             entropies[member] += weights @ entropy
             sizes[member] += np.bincount(label.astype(int), weights, n_sources)
