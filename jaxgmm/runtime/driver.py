@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ class Outcome(NamedTuple):
 
 
 Watch = Callable[[Callable[[], Outcome]], None]
-"""Called several times a second with a way to get the run so far, from which it could go on."""
+"""Called after each round with a way to get the run so far, from which it could go on."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,12 @@ class Driver:
     def model(self) -> Model:
         """Any one chain's, for its shapes."""
         return self.target.model if self.owners is None else take(self.target.model, 0)
+
+    def of_chains(self, chains: Int[NDArray, " C"]) -> "Driver":
+        """For a checkpoint of only these."""
+        if self.owners is None or len(chains) == len(self.owners):
+            return self
+        return replace(self, owners=self.owners[chains])
 
     def target_of(self, chains: NDArray) -> Target:
         if self.owners is None:
@@ -251,7 +257,8 @@ class Driver:
         if placement.devices[0].platform != "cpu":
             nanoseconds, latency = nanoseconds / 500, step_latency(traits, n_rows)
         # Hosts must make the same calls, so they cannot go by their clocks.
-        return Pace.guessed(nanoseconds + latency, not spans_hosts(placement.devices))
+        is_timed = not spans_hosts(placement.devices)
+        return Pace.guessed(nanoseconds + latency, n_groups / placement.n_workers, is_timed)
 
 
 class _Group(NamedTuple):

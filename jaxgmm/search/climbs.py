@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgmm.kernels.em import EMState, Status
@@ -10,11 +11,13 @@ from jaxgmm.model.constraint import Constraint
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.standard_prior import Hyper
 from jaxgmm.model.target import Target
-from jaxgmm.numerics.arrays import repeat
+from jaxgmm.numerics.arrays import repeat, take
 from jaxgmm.runtime.driver import Checkpoint, Driver, Schedule
 from jaxgmm.runtime.stages import Batch, Stage, Work
 from jaxgmm.search.policy import same_score
 from jaxgmm.shapes import Array, Float, Int, NDArray
+
+_FEWEST_STEPS = 8
 
 
 class Starts(NamedTuple):
@@ -118,12 +121,33 @@ def _begin(driver: Driver, starts: Starts, limits: Limits) -> Checkpoint:
 
 
 def _climb(driver: Driver, runs: tuple[Starts, Limits]) -> EMState:
-    schedule = Schedule(int(runs[1].max_iter.max()) + 1, 0)
-    return driver.run(_begin(driver, *runs), schedule).checkpoint.states
+    return _run_out(driver, _begin(driver, *runs))[0]
 
 
 def _polish(driver: Driver, runs: tuple[Starts, Limits]) -> Polished:
     first = driver.run(_begin(driver, *runs), Schedule(0, 1))
-    rest = driver.run(first.checkpoint, Schedule(0, int(runs[1].max_iter.max())))
-    histories = np.hstack([first.records, rest.records])
-    return Polished(rest.checkpoint.states, histories, first.checkpoint.states.parameters)
+    states, histories = _run_out(driver, first.checkpoint, keeps_history=True)
+    histories = np.hstack([first.records, *histories])
+    return Polished(states, histories, first.checkpoint.states.parameters)
+
+
+def _run_out(
+    driver: Driver, checkpoint: Checkpoint, keeps_history: bool = False
+) -> tuple[EMState, list[Float[NDArray, "C _"]]]:
+    """A group runs as long as its slowest member. So while groups wait for a worker, the runs that
+    go on are regrouped, at fixed steps, which keeps the results independent of the clock."""
+    chains, step, histories = jax.tree.map(np.array, checkpoint.chains), int(checkpoint.step), []
+    states, placement = chains[0], driver.placement
+    end = int(states.max_iter.max()) + 1
+    while step < end and len(going := np.flatnonzero(states.status == Status.RUNNING)):
+        is_crowded = len(going) > placement.group_size * placement.n_workers
+        count = min(max(step // 2, _FEWEST_STEPS) if is_crowded else end, end - step)
+        schedule = Schedule(0, count) if keeps_history else Schedule(count, 0)
+        ended, records = driver.of_chains(going).run(
+            Checkpoint.at(step, take(chains, going)), schedule
+        )
+        for whole, part in zip(*map(jax.tree.leaves, (chains, ended.chains)), strict=True):
+            whole[going] = part
+        histories.append(np.zeros((len(states.status), records.shape[1])))
+        histories[-1][going], step = records, step + count
+    return states, histories
