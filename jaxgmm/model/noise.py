@@ -19,7 +19,7 @@ from jaxgmm.data.units import Units
 from jaxgmm.data.validation import as_floats, as_number
 from jaxgmm.model.family import Family, Gammas, Gaussians, Visit
 from jaxgmm.numerics import random
-from jaxgmm.numerics.arrays import namespace
+from jaxgmm.numerics.arrays import namespace, stored
 from jaxgmm.numerics.special import log
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray
 
@@ -79,7 +79,7 @@ class Noisy(Family):
         return super().n_parameters(n_components, fixed) + 1 + ("noise_weight" not in fixed)
 
     def log_joint(self, gaussians: Gaussians) -> Float[Array, "sources B"]:
-        logs = super().log_joint(gaussians)
+        logs = stored(super().log_joint(gaussians))  # or a Student-t's would not vectorise
         rest, own = (value.astype(logs.dtype) for value in self._log_levels(gaussians))
         return jnp.concatenate([logs + rest, jnp.broadcast_to(own, logs[:1].shape)])
 
