@@ -77,7 +77,7 @@ class StudentT(Family):
         parts = distances / (narrow + distances)
         counts, logs, first, second = (
             gaussians.total_by_size(shares * values)
-            for values in (1, plain_log(1 + distances * inverse), parts, parts**2)
+            for values in (1, stored(plain_log(1 + distances * inverse)), parts, parts**2)
         )
         slope, bend = jax.jvp(lambda dof: _peak_slope(dof, size), (dof,), (jnp.ones_like(dof),))
         sums = {

@@ -32,7 +32,7 @@ def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def stored(values: Array) -> Array:
+def stored(values: PyTree) -> PyTree:
     """The same values, which a CPU computes only once, however often they are read.
 
     An accelerator does better to repeat the work than to store them.

@@ -122,7 +122,7 @@ class TrueValues(NamedTuple):
         i, j = (index[size:] - 1 for index in features_of(self.form).pairs(size - 1))
         seconds = gather(pulls, i, 0) * gather(pulls, j, 0) + self.negated
         shares = (shares * self.block.rows[:1])[None]
-        sums = jnp.vstack([a.sum(2) for a in (shares, shares * pulls, shares * seconds)]).T
+        sums = jnp.vstack([stored(a).sum(2) for a in (shares, shares * pulls, shares * seconds)]).T
         first, second = features_of(self.form).moments(sums.astype(dtype))
         form, covariances, counts = self.form, self.covariances, sums[:, 0].astype(dtype)
         if form.is_dense:
@@ -139,7 +139,7 @@ class TrueValues(NamedTuple):
     ) -> Sums:
         """Each row is taken about its own component's mean, so all can share its features."""
         real = self.block.rows[:1]
-        offsets, _ = self._drawn_offsets(shares * real, noise)
+        offsets, _ = self._drawn_offsets(stored(shares * real), noise)
         block = Block(jnp.vstack([real, offsets]), self.block.number)
         return Sums(accumulate(self.structure, None, block, masses))
 
@@ -151,12 +151,14 @@ class TrueValues(NamedTuple):
         offsets = self._times(self.roots, shares[None] * first[:, None])
         errors = _correlated(self.errors, second) if self.errors.ndim == 3 else self.errors * second
         pulls, negated = (small_sum(shares[None] * a, 1, 64) for a in (self.pulls, self.negated))
+        negated, measured = stored((negated, offsets + errors))
         if self.form.is_dense:
             negated = gather(negated, triangle_positions(size), 0)
-            pulls += small_sum(negated * (offsets + errors)[None], 1, 64)
+            pulls += small_sum(negated * measured[None], 1, 64)
         else:
-            pulls += negated * (offsets + errors)
-        return offsets + self._times(self.covariances, shares[None] * pulls[:, None]), errors
+            pulls += negated * measured
+        moves = shares[None] * stored(pulls)[:, None]
+        return offsets + self._times(self.covariances, moves), errors
 
     def _times(self, matrices: Array, vectors: Float[Array, "D K B"]) -> Float[Array, "D B"]:
         """Summed over the components."""

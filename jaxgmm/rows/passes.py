@@ -199,7 +199,7 @@ def pass_over_rows(
             sums = allocation.complete(scored, scored.missing, allocated)
         sums, counts = jax.tree.map(lambda a: a.astype(dtype), sums), None
         if allocated.multipliers is not None:
-            counts = matmul(allocated.shares, rows[0]).astype(dtype)
+            counts = (allocated.shares * rows[:1]).sum(1).astype(dtype)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
         logs = [(each * weights).sum() for each in (densities, scored.scores.log_density)]
         unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums.features[:, 0])
@@ -277,7 +277,7 @@ class _OwnRows(NamedTuple):
             ).sum(2)
         else:
             own = function(matmul(narrow.T, shares), own_values(shares, distances), sizes)
-            totals = jnp.stack([matmul(shares, each) for each in own], 1)
+            totals = matmul(shares, own.T)
         return totals.astype(values.dtype)
 
 

@@ -36,7 +36,7 @@ class Scores(NamedTuple):
 
     @property
     def log_density(self) -> Float[Array, " B"]:
-        return self.peak + jnp.log(self.total).astype(self.peak.dtype)
+        return stored(self.peak + jnp.log(self.total).astype(self.peak.dtype))
 
     @property
     def probabilities(self) -> Float[Array, "K B"]:
