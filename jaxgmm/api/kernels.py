@@ -104,9 +104,9 @@ class Kernel(Options):
             raise TypeError(
                 "With sample_weight, labels, errors or groups, call prepare outside jit and vmap."
             )
-        tile = choose_tile(
-            hardware.traced(), self.structure, self.n_components, table.values.shape, n_chains
-        )
+        sizes = self.structure, self.n_components, table.values.shape, n_chains
+        may_skip = errors is None and not table.has_missing
+        tile = choose_tile(hardware.traced(), *sizes, may_skip=may_skip)
         columns = describe_columns(table, self.structure.shares_scale)
         data = make_data(table, columns, Layout(tile.block_size, self.structure.is_dense))
         origin = _Origin(self, table.names, table.labelled, table.n_groups, n_chains)

@@ -1,5 +1,6 @@
 """What suits each kind of device. It changes the speed of a job, and never the job."""
 
+import math
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import NamedTuple
@@ -22,6 +23,9 @@ class Hardware(NamedTuple):
     """Up to so many, scores are written out term by term, and so need not be stored."""
     record_bytes: int
     """Of draws that one call can bring back."""
+    skipping_columns: float = math.inf
+    skipping_rows: int = 512
+    """In blocks of at least this size, the pass skips negligible memberships."""
     kernel_sums: int = 0
     """Up to so many sums for a chain, counted in float32s, the pass is one Pallas kernel."""
     kernel_programs: int = 1584
@@ -34,7 +38,7 @@ class Hardware(NamedTuple):
 
 
 # A CPU's block should stay in its L2 cache. An accelerator needs few, large launches instead.
-CPU = Hardware(False, 2**16 + 2**15, 2**17, 2**20, 2048, 0, 0, 2**22)
+CPU = Hardware(False, 2**16 + 2**15, 2**17, 2**20, 2048, 0, 0, 2**22, skipping_columns=40)
 ACCELERATOR = Hardware(True, 2**28, 2**28, 2**25, 1024, 28, 32, 2**28)
 HOPPER = ACCELERATOR._replace(kernel_sums=200)
 _FULL_BYTES = 2**35

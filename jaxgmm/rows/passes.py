@@ -23,6 +23,7 @@ from jaxgmm.numerics import hardware, random
 from jaxgmm.numerics.arrays import ceil_div, lift
 from jaxgmm.numerics.linalg import IN_BOUNDS, matmul
 from jaxgmm.numerics.row_kernel import sum_over_rows
+from jaxgmm.rows import skipping
 from jaxgmm.rows.allocation import Allocation, Drawn, Expected, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
 from jaxgmm.rows.contraction import accumulate
@@ -75,7 +76,11 @@ class _Pass:
         self.odds_dtype = arithmetic.odds_dtype
         self.model, self.has_errors = target.model, target.model.components.errors is not None
         self.fuses = is_fused(self.structure, *parameters.means.shape) and not self.has_errors
-        arithmetic = arithmetic._replace(centred=arithmetic.centred or self.has_errors)
+        self.skips = skipping.suits(target)
+        if self.skips:
+            parameters = skipping.representable(parameters, arithmetic.available_dtype)
+        is_centred = arithmetic.centred or self.has_errors or self.skips
+        arithmetic = arithmetic._replace(centred=is_centred)
         self.intervals = intervals = Intervals.of(arithmetic, parameters, target.model)
         penalty = intervals.penalty if intervals else 0
         self.scorer = make_scorer(self.structure, arithmetic, parameters, penalty)
@@ -85,7 +90,14 @@ class _Pass:
         penalty, widest = None, 0.0
         if self.intervals is not None:
             penalty, widest = self.intervals.unusual_penalty(block), self.intervals.widest
-        return score(self.structure, self.scorer, block, self.odds_dtype, penalty, widest), penalty
+        options = self.odds_dtype, penalty, widest, self.skips
+        return score(self.structure, self.scorer, block, *options), penalty
+
+    def accumulate(self, block: Block, masses: Float[Array, "K B"]) -> Float[Array, "K F"]:
+        origin = self.scorer.origin
+        if self.skips and origin is not None:
+            return skipping.accumulate(origin, block, masses)
+        return accumulate(self.structure, origin, block, masses)
 
     def suits_kernel(self, way: Allocation) -> bool:
         """Whether a row takes a fixed, short series of steps, and the sums fit in registers."""
@@ -194,7 +206,7 @@ def pass_over_rows(
             allocation, densities = way.stored_with(scored, densities)
         rows, (allocated, own) = scored.block.rows, allocate(allocation, scored)
         if scored.missing is None:
-            sums = Sums(accumulate(structure, scorer.origin, scored.block, allocated.masses))
+            sums = Sums(one_pass.accumulate(scored.block, allocated.masses))
         else:
             sums = allocation.complete(scored, scored.missing, allocated)
         sums, counts = jax.tree.map(lambda a: a.astype(dtype), sums), None
@@ -217,7 +229,8 @@ def pass_over_rows(
     shift = -target.data.log_volume
     if target.data.blocks.pattern is None and not one_pass.has_errors:
         # Rounding a coefficient shifts every row the same way; take that back out.
-        shift += ((scorer.coefficients - scorer.rounded.astype(sums.dtype)) * sums).sum()
+        used = slice(1 if one_pass.skips else None)
+        shift += ((scorer.coefficients - scorer.rounded.astype(sums.dtype)) * sums)[:, used].sum()
     statistics = _statistics(structure, sums, counts, scorer.origin)
     if intervals is not None:
         added = statistics.masses[:, None] * intervals.rounding.variance[None]

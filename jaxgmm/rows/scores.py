@@ -19,7 +19,7 @@ from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import gather, matmul
-from jaxgmm.rows import errors
+from jaxgmm.rows import errors, skipping
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.contraction import evaluate, offsets
 from jaxgmm.rows.features import features_of
@@ -116,11 +116,20 @@ def score(
     odds_dtype: np.dtype | None = None,
     penalty: Float[Array, "K _"] | None = None,
     widest: Array = 0.0,
+    skips: bool = False,
 ) -> Scored:
+    """With `skips`, a negligible membership's score may be only an upper bound."""
     block = block._replace(rows=block.rows.astype(scorer.rounded.dtype))
     peaks = scorer.peaks[:, None]
     missing: Conditional | None = None
-    if "errors" in block.extras:
+
+    def gaussians_of(linear: Float[Array, "K B"]) -> Gaussians:
+        logs = linear if penalty is None else linear - penalty
+        return Gaussians(logs, peaks, block.observed, widest)
+
+    if skips:
+        linear = _skipping(scorer, block, gaussians_of)
+    elif "errors" in block.extras:
         linear, missing = errors.marginalise(structure, scorer.parameters, scorer.origin, block)
     elif block.pattern is None and scorer.whitener is not None:
         whitened = matmul(scorer.whitener, offsets(block, scorer.origin)[:, 1:])
@@ -130,10 +139,26 @@ def score(
     else:
         linear, missing = marginalise(structure, scorer.coefficients, scorer.origin, block)
         peaks += missing.log_volumes.astype(peaks.dtype)
-    logs = linear if penalty is None else linear - penalty
-    gaussians = Gaussians(logs, peaks, block.observed, widest)
+    gaussians = gaussians_of(linear)
     scores = normalise(_log_joint(scorer, gaussians, block), odds_dtype)
     return Scored(block, scorer, gaussians, scores, missing, linear)
+
+
+def _skipping(
+    scorer: Scorer, block: Block, gaussians_of: Callable[[Array], Gaussians]
+) -> Float[Array, "K B"]:
+    def linear(distances: Float[Array, "K B"]) -> Float[Array, "K B"]:
+        return scorer.rounded[:, :1] - distances / 2
+
+    def actual(distances: Float[Array, "K B"]) -> Float[Array, "K B"]:
+        return _log_joint(scorer, gaussians_of(linear(distances)), block)[: len(distances)]
+
+    def highest(distances: Float[Array, "K B"]) -> Float[Array, "K B"]:
+        """Without penalties, so that the plain likelihood is right too."""
+        logs = scorer.peaks.astype(distances.dtype)[:, None] - distances / 2
+        return _log_joint(scorer, gaussians_of(logs)._replace(logs=logs), block)[: len(logs)]
+
+    return linear(skipping.distances(scorer.parameters, block, highest, actual))
 
 
 def _log_joint(scorer: Scorer, gaussians: Gaussians, block: Block) -> Float[Array, "sources B"]:

@@ -166,6 +166,7 @@ def choose_placement(
     n_chains: int,
     devices: tuple[jax.Device, ...] | None = None,
     most_chains: int = 0,
+    has_missing: bool = False,
 ) -> Placement:
     """Spread rows if chains are few and rows many, or if each host has its own; else chains.
 
@@ -176,7 +177,10 @@ def choose_placement(
     devices = devices or (choose_device(cost / n_workers, step_latency(traits, shape[0])),)
     count, kind = len(devices), hardware.of_device(next(filter(is_local, devices)))
     sizes = kind.for_one_of(max(model.error_entries, 1)), model.structure, model.n_components
-    tile, padded = partial(choose_tile, *sizes), (length_class(shape[0], n_chains), shape[1])
+    tile = partial(
+        choose_tile, *sizes, may_skip=not has_missing and model.components.errors is None
+    )
+    padded = length_class(shape[0], n_chains), shape[1]
     if count == 1 and kind.is_accelerator:
         group = tile(padded, max(n_chains, most_chains))
         return Placement(devices, None, kind, 1, *group, padded[0], largest_group(*sizes, padded))

@@ -7,6 +7,7 @@ from jaxgmm.model.model import Model
 from jaxgmm.model.structures import Structure
 from jaxgmm.numerics.arrays import ceil_div, ceil_power_of_two
 from jaxgmm.numerics.hardware import Hardware
+from jaxgmm.rows import skipping
 from jaxgmm.rows.products import quickest_products
 
 _FEWEST_ROWS = 256
@@ -38,18 +39,29 @@ def choose_tile(
     shape: tuple[int, ...],
     n_chains: int,
     n_workers: int = 1,
+    may_skip: bool = False,
 ) -> Tile:
-    """Split chains into equal groups, as many for each worker, and rows into equal blocks."""
+    """Split chains into equal groups, as many for each worker, and rows into equal blocks.
+
+    A pass `may_skip` memberships if the rows are complete, and have no errors.
+    """
     n_rows, n_columns = max(shape[0], 1), shape[1]
+    if may_skip and skipping.pays(hardware, structure, n_components, shape):
+        return Tile(1, _block_size(n_rows, hardware.block_rows))  # chains then share no work
     largest = largest_group(hardware, structure, n_components, shape)
     group_size = ceil_div(n_chains, n_workers * ceil_div(n_chains, n_workers * largest))
     # Forms are unpacked for every block, which is worth blocks four times as large.
     height = ceil_div(group_size * _copies(structure, n_components, n_columns), 4)
     height = height or structure.n_features(n_columns)
     most_rows = min(hardware.scores // (group_size * n_components), hardware.features // height)
-    most_rows = max(min(most_rows, hardware.block_rows), _FEWEST_ROWS)
-    n_blocks = max(round(n_rows / most_rows), 1)
-    return Tile(group_size, max(8 * ceil_div(n_rows, 8 * n_blocks), 32))
+    return Tile(
+        group_size, _block_size(n_rows, max(min(most_rows, hardware.block_rows), _FEWEST_ROWS))
+    )
+
+
+def _block_size(n_rows: int, usual: int) -> int:
+    n_blocks = max(round(n_rows / usual), 1)
+    return max(8 * ceil_div(n_rows, 8 * n_blocks), 32)
 
 
 def length_class(n_rows: int, n_chains: int) -> int:

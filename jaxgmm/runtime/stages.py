@@ -56,6 +56,7 @@ class Stage:
             self.width,
             self.devices,
             self.most_runs,
+            self.rows.has_missing,
         )
         is_dense = self.model.structure.is_dense and self.rows.has_missing
         layout = placement.devices, placement.axis, placement.block_size, placement.length, is_dense
@@ -176,7 +177,9 @@ class _Stacker:
             for p in targets
         ]
         shape = longest, first.rows.values.shape[1]
-        placement = choose_placement(first.algorithm.traits, first.model, shape, width)
+        placement = choose_placement(
+            first.algorithm.traits, first.model, shape, width, has_missing=first.rows.has_missing
+        )
         placement = _for_own_rows(placement, first.model, targets[0].data)
         owners = np.repeat(np.arange(len(stages)), counts)
         return Driver(first.algorithm, stack(targets), placement, first.arithmetics, owners)

@@ -126,8 +126,8 @@ def _climb(driver: Driver, runs: tuple[Starts, Limits]) -> EMState:
 
 def _polish(driver: Driver, runs: tuple[Starts, Limits]) -> Polished:
     first = driver.run(_begin(driver, *runs), Schedule(0, 1))
-    states, histories = _run_out(driver, first.checkpoint, keeps_history=True)
-    histories = np.hstack([first.records, *histories])
+    states, later = _run_out(driver, first.checkpoint, keeps_history=True)
+    histories = np.hstack([first.records, *later])
     return Polished(states, histories, first.checkpoint.states.parameters)
 
 

@@ -256,7 +256,10 @@ def squared_distances(
 ) -> Float[NDArray, "M K"]:
     """From each component, in its own metric."""
     means, whitener = parameters.means, parameters.whitener
-    parts = (points[part] for part in pieces((len(points), means.size), 2**20))
-    return np.concatenate(
-        [(structure.whiten(whitener, part[:, None] - means) ** 2).sum(-1) for part in parts]
-    )
+
+    def of_part(part: slice) -> Float[NDArray, "m K"]:
+        offsets = points[part].T - means[..., None]
+        images = whitener @ offsets if structure.is_dense else whitener[..., None] * offsets
+        return (images**2).sum(1).T
+
+    return np.concatenate([of_part(part) for part in pieces((len(points), means.size), 2**20)])
