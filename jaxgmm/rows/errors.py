@@ -44,7 +44,7 @@ def marginalise(
     invert = _swept if form.is_dense else _divided
     logs, pulls, negated = invert(covariances.astype(dtype), errors, offsets, is_seen)
     true = TrueValues(structure, form, block, origin, roots, covariances, errors, pulls, negated)
-    return logs + parameters.log_weights.astype(dtype)[:, None], true
+    return stored(logs + parameters.log_weights.astype(dtype)[:, None]), true
 
 
 def _swept(

@@ -98,7 +98,7 @@ class Regressions(NamedTuple):
         return _for_each_column(self.pattern, expect, (self.slopes, rows), reverse=True)[1]
 
     def expected_sums(self, shares: Float[Array, "K B"], masses: Float[Array, "K B"]) -> Sums:
-        counts = matmul(shares, self.block.rows[0]).astype(self.sds.dtype)
+        counts = (shares * self.block.rows[:1]).sum(1).astype(self.sds.dtype)
 
         def moments(t: Array, j: Array, sums: Array) -> Float[Array, "K E"]:
             cross = features_of(self.structure).moments_times(sums, self.slopes[t])
