@@ -25,7 +25,7 @@ class Hardware(NamedTuple):
     """Of draws that one call can bring back."""
     skipping_columns: float = math.inf
     skipping_rows: int = 512
-    """In blocks of at least this size, the pass skips negligible memberships."""
+    """In blocks of at least so many columns and rows, the pass skips negligible memberships."""
     kernel_sums: int = 0
     """Up to so many sums for a chain, counted in float32s, the pass is one Pallas kernel."""
     kernel_programs: int = 1584

@@ -229,7 +229,7 @@ def pass_over_rows(
     shift = -target.data.log_volume
     if target.data.blocks.pattern is None and not one_pass.has_errors:
         # Rounding a coefficient shifts every row the same way; take that back out.
-        used = slice(1 if one_pass.skips else None)
+        used = slice(1 if one_pass.skips else None)  # which takes only the constant from them
         shift += ((scorer.coefficients - scorer.rounded.astype(sums.dtype)) * sums)[:, used].sum()
     statistics = _statistics(structure, sums, counts, scorer.origin)
     if intervals is not None:
