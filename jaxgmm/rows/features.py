@@ -37,6 +37,13 @@ class Features(ABC):
         """First and second moments, from summed features."""
 
 
+def whitening_maps(
+    means: Float[Array, "K D"], whitener: Float[Array, "K D D"]
+) -> Float[Array, "K D E"]:
+    """From `[1, x]` to each component's whitened offsets."""
+    return jnp.concatenate([-linalg.matvec(whitener, means)[..., None], whitener], axis=-1)
+
+
 class _Dense(Features, DenseMatrices):
     def pairs(self, n_columns: int) -> tuple[NDArray, NDArray]:
         return products.triangle_pairs(n_columns + 1)
@@ -50,9 +57,8 @@ class _Dense(Features, DenseMatrices):
     def coefficients(self, means: Array, whitener: Array) -> Array:
         n_components, n_columns = means.shape
         whitener = jnp.broadcast_to(whitener, (n_components, n_columns, n_columns))
-        affine = jnp.concatenate([-self.whiten(whitener, means)[..., None], whitener], axis=-1)
         i, j = self.pairs(n_columns)
-        form = products.to_triangle(self.precision(affine))
+        form = products.to_triangle(self.precision(whitening_maps(means, whitener)))
         return form * np.where(i == j, 1, 2)[None].astype(form.dtype)
 
     def moments(self, sums: Array) -> tuple[Array, Array]:

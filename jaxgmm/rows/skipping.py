@@ -22,7 +22,8 @@ from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, stored
 from jaxgmm.numerics.batching import any_in_batch
 from jaxgmm.numerics.hardware import Hardware
-from jaxgmm.numerics.linalg import IN_BOUNDS, gather, matmul, matvec
+from jaxgmm.numerics.linalg import IN_BOUNDS, gather, matmul
+from jaxgmm.rows.features import whitening_maps
 from jaxgmm.rows.products import to_triangle
 from jaxgmm.rows.tiles import Tiles, fold_tiles
 from jaxgmm.shapes import Array, Bool, Float
@@ -71,7 +72,7 @@ def distances(
     rival the result.
     """
     means, whitener, dtype = parameters.means, parameters.whitener, block.rows.dtype
-    affine = jnp.concatenate([-matvec(whitener, means)[..., None], whitener], 2).astype(dtype)
+    affine = whitening_maps(means, whitener).astype(dtype)
     size, is_real = ceil_div(block.n_columns, 3), block.rows[:1] > 0
     least = _squares(affine[:, :size, : 1 + size], block.rows[: 1 + size])
     hopes = stored(highest(least))
