@@ -27,6 +27,17 @@ def test_cdf_is_scipys_and_quantile_inverts_it_far_into_the_tails(seed, is_heavy
     np.testing.assert_allclose(model.cdf(values, upper=upper), CHANCES, 1e-9)
 
 
+def test_the_heaviest_tails_are_right_where_scipys_are_not():
+    levels = np.array([1e-10, 1e-150, 1e-200, 1e-290])
+    cauchy = gm.Mixture([0.5, 0.5], [0, 3], scales=[1, 1], degrees_of_freedom=[1, 25])
+    np.testing.assert_allclose(cauchy.quantile(levels), -0.5 / np.pi / levels, 1e-9)
+    np.testing.assert_allclose(cauchy.cdf(-0.5 / np.pi / levels), levels, 1e-9)
+    values = gm.Mixture([1], [0], scales=[1], degrees_of_freedom=2.01).quantile(levels)
+    np.testing.assert_allclose(stats.t.cdf(values, 2.01), levels, 1e-9)
+    heaviest = gm.Mixture([0.5, 0.5], [0, 3], scales=[1, 1], degrees_of_freedom=[0.5, 25])
+    assert heaviest.quantile(1e-200) == -np.inf  # beyond float64
+
+
 def test_noise_ends_and_single_numbers():
     model = gm.Mixture([0.6, 0], [0, 5], [1, 1], noise_weight=0.4, noise_bounds=[10, 20])
     np.testing.assert_allclose(

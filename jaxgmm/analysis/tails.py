@@ -17,6 +17,20 @@ from jaxgmm.runtime.threads import cpu_count, in_threads
 from jaxgmm.shapes import Float, Int, NDArray
 
 _N_NODES = 48
+_FAR = 1e12
+"""Beyond so many scales a Student-t tail is a power law to the last digit. Far beyond, SciPy's
+quantiles are wrong, and its chances underflow."""
+
+
+def _student_chances(dof: NDArray, z: NDArray) -> NDArray:
+    return special.stdtr(dof, np.maximum(z, -_FAR)) * np.maximum(-z / _FAR, 1) ** -dof
+
+
+def _student_quantiles(dof: NDArray, levels: NDArray) -> NDArray:
+    near = np.maximum(levels, special.stdtr(dof, -_FAR))
+    with np.errstate(all="ignore"):
+        beyond = np.where(near > levels, (near / levels) ** (1 / dof), 1)
+        return special.stdtrit(dof, near) * beyond
 
 
 class Laws(NamedTuple):
@@ -87,7 +101,7 @@ class Laws(NamedTuple):
 
     def _chances(self, x: Float[NDArray, " N"]) -> Float[NDArray, " N"]:
         z = (x[:, None, None] - self.centres) / self.scales
-        each = special.ndtr(z) if self.dof is None else special.stdtr(self.dof, z)
+        each = special.ndtr(z) if self.dof is None else _student_chances(self.dof, z)
         total = (self.weights * each).sum(2)
         if self.box is not None:
             shares = (x[:, None] - self.box[..., 0]) / np.diff(self.box)[..., 0]
@@ -100,7 +114,7 @@ class Laws(NamedTuple):
         from scipy.optimize.elementwise import find_root  # a slow import
 
         each = levels[:, None, None]
-        z = special.ndtri(each) if self.dof is None else special.stdtrit(self.dof, each)
+        z = special.ndtri(each) if self.dof is None else _student_quantiles(self.dof, each)
         points = np.where(self.weights > 0, self.centres + self.scales * z, np.nan)
         if self.box is not None:
             points = np.dstack([points, self.box[..., :1] + each * np.diff(self.box)])
