@@ -250,7 +250,10 @@ def smallest_p_value(
     @jax.jit
     @jax.vmap
     def step(key, parameters, hyper, rows, n_sweeps):
-        own = Target(model, data._replace(blocks=data.blocks._replace(rows=rows)))
+        own = data._replace(blocks=data.blocks._replace(rows=rows))
+        if own.moments is not None:
+            own = own._replace(moments=jnp.einsum("bin,bjn->ij", rows[:, 1:], rows[:, 1:]))
+        own = Target(model, own)
         own = jax.tree.map(jnp.asarray, _with_modes(own) if jumps else own)
         state = sweep.init(key, parameters, own)._replace(hyper=hyper, n_sweeps=n_sweeps)
         if kinds is not None:

@@ -19,6 +19,7 @@ from jaxgmm.rows.allocation import Drawn, Expected
 from jaxgmm.rows.arithmetic import DOUBLE, SINGLE, TOLERANCE
 from jaxgmm.rows.passes import pass_over_rows
 from jaxgmm.rows.rounding_bound import rounding_error
+from jaxgmm.rows.routes import Route, skips
 from jaxgmm.rows.scores import make_scorer, score
 from jaxgmm.rows.tiles import fold_tiles
 from jaxgmm.runtime.run import Run
@@ -43,7 +44,7 @@ def prepared(x, count, **options):
 def compiled(room, function):
     @jax.jit
     def checked(target, parameters):
-        assert skipping.suits(target) == (room is not NEVER)
+        assert skips(target) == (room is not NEVER)
         return function(target, parameters)
 
     def call(*arguments):
@@ -129,8 +130,10 @@ def test_the_bound_covers_float32s_real_error():
         structure, block = target.model.structure, take(target.data.blocks, 0)
         statistics = pass_over_rows(target, SINGLE, parameters, Expected()).statistics
         rounded = skipping.representable(parameters, SINGLE.available_dtype)
-        scorer = make_scorer(structure, SINGLE._replace(centred=True), rounded)
-        logs = score(structure, scorer, block, skips=True).scores.log_density
+        scorer = make_scorer(
+            structure, SINGLE._replace(centred=True), rounded, route=Route.SKIPPING
+        )
+        logs = score(structure, scorer, block, route=Route.SKIPPING).scores.log_density
         return statistics, logs, rounding_error(target, SINGLE, parameters, statistics, parameters)
 
     rng, single = np.random.default_rng(0), compiled(hardware.CPU, in_float32)

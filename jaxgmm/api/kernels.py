@@ -105,10 +105,11 @@ class Kernel(Options):
                 "With sample_weight, labels, errors or groups, call prepare outside jit and vmap."
             )
         sizes = self.structure, self.n_components, table.values.shape, n_chains
-        may_skip = errors is None and not table.has_missing
-        tile = choose_tile(hardware.traced(), *sizes, may_skip=may_skip)
+        tile = choose_tile(hardware.traced(), *sizes, is_complete=table.is_complete)
         columns = describe_columns(table, self.structure.shares_scale)
-        data = make_data(table, columns, Layout(tile.block_size, self.structure.is_dense))
+        is_dense, has_one_form = self.structure.is_dense, self.structure.has_one_form
+        layout = Layout(tile.block_size, is_dense, wants_moments=has_one_form)
+        data = make_data(table, columns, layout)
         origin = _Origin(self, table.names, table.labelled, table.n_groups, n_chains)
         return self._with_model(data, origin)
 

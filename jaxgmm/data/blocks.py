@@ -46,6 +46,11 @@ class Block(NamedTuple):
         return self.rows.shape[-2] - (self.length is None)
 
     @property
+    def is_complete(self) -> bool:
+        """Whether no cell is missing, or has an error of measurement."""
+        return self.pattern is None and "errors" not in self.extras
+
+    @property
     def weights(self) -> Float[Array, "... B"] | None:
         return self.extras.get("sample_weight")
 
@@ -119,6 +124,8 @@ class Data(NamedTuple):
     sections: Sections | None = None
     span: Int[Array, "2"] | None = None
     """If given, only the rows in this range count."""
+    moments: Float[Array, "D D"] | None = None
+    """Weighted sums of products of the columns, where the pass has a use for them."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -181,5 +188,6 @@ class Data(NamedTuple):
         return self._replace(
             blocks=self.blocks._replace(rows=rows, extras=extras),
             columns=columns,
+            moments=None,
             log_volume=self.observed_weight @ xp.log(columns.units.scale),
         )

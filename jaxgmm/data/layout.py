@@ -15,7 +15,7 @@ from jaxgmm.data.table import Table
 from jaxgmm.data.units import Units
 from jaxgmm.numerics.arrays import ceil_div, namespace, pieces, take
 from jaxgmm.numerics.memory import aligned_empty
-from jaxgmm.shapes import Array, Bool, NDArray, PyTree
+from jaxgmm.shapes import Array, Bool, Float, NDArray, PyTree
 
 
 class Layout(NamedTuple):
@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     """Whether it shares a program with other rows, so that only its length may set a shape."""
     is_raw: bool = False
     """See `Block.length`."""
+    wants_moments: bool = False
 
 
 def make_data(table: Table, columns: Columns, layout: Layout) -> Data:
@@ -46,7 +47,17 @@ def make_data(table: Table, columns: Columns, layout: Layout) -> Data:
         arrangement = in_runs(table.extras["groups"], layout.block_size)
     blocks = make_blocks(table, units, layout, arrangement)
     log_volume = (observed * xp.log(units.scale)).sum()
-    return Data(blocks, columns, total, len(table.values) / total, observed, log_volume)
+    data = Data(blocks, columns, total, len(table.values) / total, observed, log_volume)
+    has_moments = layout.wants_moments and table.is_complete and xp is np
+    return data._replace(moments=_moments(table, units)) if has_moments else data
+
+
+def _moments(table: Table, units: Units) -> Float[NDArray, "D D"]:
+    total = np.zeros((table.values.shape[1],) * 2)
+    for part in map(table.take, pieces(table.values.shape)):
+        rows = units.standardise(part.values) * np.sqrt(part.row_weights)[:, None]
+        total += rows.T @ rows
+    return total
 
 
 def make_blocks(

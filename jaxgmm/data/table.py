@@ -74,6 +74,11 @@ class Table:
     def missing(self) -> Bool[NDArray, "N D"]:
         return np.isnan(self.values)
 
+    @property
+    def is_complete(self) -> bool:
+        """See `Block.is_complete`."""
+        return not self.has_missing and "errors" not in self.extras
+
     @cached_property
     def has_missing(self) -> bool:
         return self.missing_elsewhere or (

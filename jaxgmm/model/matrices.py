@@ -53,6 +53,10 @@ class Matrices(ABC):
     def whiten(self, whitener: Array, offsets: Float[Array, "K D"]) -> Float[Array, "K D"]: ...
 
     @abstractmethod
+    def whiten_each(self, whitener: NDArray, offsets: Float[NDArray, "K D M"]) -> NDArray:
+        """Many offsets for each component, on the host."""
+
+    @abstractmethod
     def unwhiten(self, whitener: Array, noise: Float[Array, "K D"]) -> Float[Array, "K D"]: ...
 
     @abstractmethod
@@ -125,6 +129,9 @@ class DenseMatrices(Matrices):
     def whiten(self, whitener: Array, offsets: Array) -> Array:
         return linalg.matvec(whitener, offsets)
 
+    def whiten_each(self, whitener: NDArray, offsets: NDArray) -> NDArray:
+        return whitener @ offsets
+
     def unwhiten(self, whitener: Array, noise: Array) -> Array:
         return linalg.solve_lower(whitener, noise)
 
@@ -195,6 +202,9 @@ class DiagonalMatrices(Matrices):
 
     def whiten(self, whitener: Array, offsets: Array) -> Array:
         return lift(whitener, offsets) * offsets
+
+    def whiten_each(self, whitener: NDArray, offsets: NDArray) -> NDArray:
+        return whitener[..., None] * offsets
 
     def unwhiten(self, whitener: Array, noise: Array) -> Array:
         return noise / whitener

@@ -26,6 +26,11 @@ class Structure(Matrices):
     shares_scale: ClassVar[bool] = False
     """Whether columns share a variance, and so must share a unit."""
 
+    @property
+    def has_one_form(self) -> bool:
+        """Whether components share one dense covariance."""
+        return self.is_tied and self.is_dense
+
     def n_covariances(self, n_components: int) -> int:
         return 1 if self.is_tied else n_components
 

@@ -23,8 +23,8 @@ from jaxgmm.numerics import hardware, random
 from jaxgmm.numerics.arrays import ceil_div, lift
 from jaxgmm.numerics.linalg import IN_BOUNDS, matmul
 from jaxgmm.numerics.row_kernel import sum_over_rows
-from jaxgmm.rows import skipping
-from jaxgmm.rows.allocation import Allocation, Drawn, Expected, allocate, own_values
+from jaxgmm.rows import shared_form, skipping
+from jaxgmm.rows.allocation import Allocation, Drawn, Expected, Given, allocate, own_values
 from jaxgmm.rows.arithmetic import CENTRED, Arithmetic
 from jaxgmm.rows.contraction import accumulate
 from jaxgmm.rows.features import features_of
@@ -32,6 +32,7 @@ from jaxgmm.rows.intervals import Intervals
 from jaxgmm.rows.missing.conditional import Sums
 from jaxgmm.rows.missing.diagonal import sums_of_cells
 from jaxgmm.rows.products import is_fused, most_blocks
+from jaxgmm.rows.routes import Route, choose_route, has_own_origins
 from jaxgmm.rows.scores import Scored, Scorer, make_scorer, score
 from jaxgmm.shapes import Array, Bool, Float, Int, NDArray, PyTree
 
@@ -71,32 +72,39 @@ def _each_sum(function: Callable[..., Array], *trees: PyTree) -> PyTree:
 class _Pass:
     """One mixture, ready to score the blocks."""
 
-    def __init__(self, target: Target, arithmetic: Arithmetic, parameters: Parameters) -> None:
+    def __init__(
+        self,
+        target: Target,
+        arithmetic: Arithmetic,
+        parameters: Parameters,
+        is_linear: bool = False,
+    ) -> None:
         self.structure, self.data = target.model.structure, target.data
         self.odds_dtype = arithmetic.odds_dtype
         self.model, self.has_errors = target.model, target.model.components.errors is not None
         self.fuses = is_fused(self.structure, *parameters.means.shape) and not self.has_errors
-        self.skips = skipping.suits(target)
-        if self.skips:
+        self.route = choose_route(target, arithmetic, is_linear)
+        if self.route is Route.SKIPPING:
             parameters = skipping.representable(parameters, arithmetic.available_dtype)
-        is_centred = arithmetic.centred or self.has_errors or self.skips
-        arithmetic = arithmetic._replace(centred=is_centred)
+        arithmetic = arithmetic._replace(centred=has_own_origins(target, arithmetic))
         self.intervals = intervals = Intervals.of(arithmetic, parameters, target.model)
         penalty = intervals.penalty if intervals else 0
-        self.scorer = make_scorer(self.structure, arithmetic, parameters, penalty)
+        self.scorer = make_scorer(self.structure, arithmetic, parameters, penalty, self.route)
 
     def score(self, block: Block) -> tuple[Scored, Float[Array, "K _"] | None]:
         """Also the penalty that was not the usual one."""
         penalty, widest = None, 0.0
         if self.intervals is not None:
             penalty, widest = self.intervals.unusual_penalty(block), self.intervals.widest
-        options = self.odds_dtype, penalty, widest, self.skips
+        options = self.odds_dtype, penalty, widest, self.route
         return score(self.structure, self.scorer, block, *options), penalty
 
     def accumulate(self, block: Block, masses: Float[Array, "K B"]) -> Float[Array, "K F"]:
         origin = self.scorer.origin
-        if self.skips and origin is not None:
+        if self.route is Route.SKIPPING and origin is not None:
             return skipping.accumulate(origin, block, masses)
+        if self.route is Route.LINEAR:
+            return shared_form.accumulate(block, masses)
         return accumulate(self.structure, origin, block, masses)
 
     def suits_kernel(self, way: Allocation) -> bool:
@@ -192,7 +200,9 @@ def _row_by_row(
 def pass_over_rows(
     target: Target, arithmetic: Arithmetic, parameters: Parameters, way: Allocation
 ) -> Totals:
-    one_pass = _Pass(target, arithmetic, parameters)
+    counts_every_row = parameters.family.is_conjugate and not isinstance(way, Given)
+    one_pass = _Pass(target, arithmetic, parameters, is_linear=counts_every_row)
+    is_linear, moments = one_pass.route is Route.LINEAR, target.data.moments
     structure, scorer, intervals = one_pass.structure, one_pass.scorer, one_pass.intervals
     dtype, in_kernel = scorer.coefficients.dtype, one_pass.suits_kernel(way)
     packs = one_pass.fuses and isinstance(way, Drawn) and target.data.blocks.weights is None
@@ -213,7 +223,10 @@ def pass_over_rows(
         if allocated.multipliers is not None:
             counts = (allocated.shares * rows[:1]).sum(1).astype(dtype)
         weights = rows[0] if block.weights is None else block.weights.astype(rows.dtype)
-        logs = [(each * weights).sum() for each in (densities, scored.scores.log_density)]
+        if is_linear:  # whose large sums then cancel
+            weights = weights.astype(dtype)
+        both = densities, scored.scores.log_density
+        logs = [(each.astype(weights.dtype) * weights).sum() for each in both]
         unusual = intervals and intervals.unusual_sums(block, allocated.masses, sums.features[:, 0])
         by_group = parameters.groups and _ByGroup.of(scored.block, allocated.shares)
         surplus = own.surplus
@@ -227,11 +240,15 @@ def pass_over_rows(
     if left_out is not None:
         sums += sums_of_cells(scorer.coefficients, left_out[1], *way.errors_of_cells(left_out[0]))
     shift = -target.data.log_volume
-    if target.data.blocks.pattern is None and not one_pass.has_errors:
+    if target.data.blocks.is_complete:
         # Rounding a coefficient shifts every row the same way; take that back out.
-        used = slice(1 if one_pass.skips else None)  # which takes only the constant from them
-        shift += ((scorer.coefficients - scorer.rounded.astype(sums.dtype)) * sums)[:, used].sum()
-    statistics = _statistics(structure, sums, counts, scorer.origin)
+        lost = scorer.coefficients - scorer.rounded.astype(sums.dtype)
+        shift += (lost * sums[:, : lost.shape[1]]).sum()
+    if is_linear:
+        shift += shared_form.quadratic_total(structure, parameters, moments)
+        statistics = shared_form.statistics(structure, sums, moments)
+    else:
+        statistics = _statistics(structure, sums, counts, scorer.origin)
     if intervals is not None:
         added = statistics.masses[:, None] * intervals.rounding.variance[None]
         added = structure.from_diagonal(added if unusual is None else added + unusual)

@@ -122,18 +122,23 @@ def _evaluate_shared(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Arr
     return matmul(coefficients[:, : len(rows)], rows) + common
 
 
+def row_sums(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K E"]:
+    """For few components. In this order it is the shares that are repacked, and not the rows."""
+    return stored(matmul(rows, shares.T)).T
+
+
 def _accumulate_shared(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
     second = _accumulate_forms(shares.sum(0, keepdims=True), rows)[:, len(rows) :]
-    return jnp.hstack([matmul(shares, rows.T), jnp.pad(second, ((0, len(shares) - 1), (0, 0)))])
+    return jnp.hstack([row_sums(shares, rows), jnp.pad(second, ((0, len(shares) - 1), (0, 0)))])
 
 
 def _evaluate_squares(coefficients: Float[Array, "K F"], rows: Rows) -> Float[Array, "K B"]:
     linear, quadratic = jnp.split(coefficients, [len(rows)], axis=1)
-    return matmul(linear, rows) + matmul(jnp.pad(quadratic, ((0, 0), (1, 0))), rows**2)
+    return matmul(linear, rows) + matmul(jnp.pad(quadratic, ((0, 0), (1, 0))), stored(rows) ** 2)
 
 
 def _accumulate_squares(shares: Float[Array, "K B"], rows: Rows) -> Float[Array, "K F"]:
-    return jnp.hstack([matmul(shares, rows.T), matmul(shares, (rows**2).T)[:, 1:]])
+    return jnp.hstack([row_sums(shares, rows), row_sums(shares, stored(rows) ** 2)[:, 1:]])
 
 
 ALL_PAIRS = _through(_all_pairs)

@@ -11,9 +11,8 @@ from jaxgmm.model.statistics import Statistics
 from jaxgmm.model.target import Target
 from jaxgmm.numerics.arrays import lift, namespace
 from jaxgmm.numerics.linalg import small_sum
-from jaxgmm.rows import skipping
 from jaxgmm.rows.arithmetic import Arithmetic
-from jaxgmm.rows.products import is_fused
+from jaxgmm.rows.routes import has_own_origins
 from jaxgmm.shapes import Array, Float
 
 
@@ -48,8 +47,7 @@ def rounding_error(
     of_scores = (3 + distance.shape[-1] ** 0.5) * distance + 8 * spread
     if errors is not None and errors.are_correlated:  # which can make their sum with V singular
         spread += lift(errors.typical**2, precision) * precision
-    has_own_origins = is_fused(structure, *distance.shape[-2:]) or skipping.suits(target)
-    if arithmetic.centred or errors is not None or has_own_origins:
+    if has_own_origins(target, arithmetic):
         # Only the rounding of the rows themselves grows with distance.
         of_scores, distance = 2 * xp.sqrt(distance) + 8 * spread, 0 * distance
         if statistics is not None and scored is not None and not arithmetic.centred:

@@ -19,12 +19,13 @@ from jaxgmm.model.structures import Structure
 from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import stored
 from jaxgmm.numerics.linalg import gather, matmul
-from jaxgmm.rows import errors, skipping
+from jaxgmm.rows import errors, shared_form, skipping
 from jaxgmm.rows.arithmetic import Arithmetic
 from jaxgmm.rows.contraction import evaluate, offsets
 from jaxgmm.rows.features import features_of
 from jaxgmm.rows.missing import Conditional, marginalise
 from jaxgmm.rows.products import is_fused
+from jaxgmm.rows.routes import Route
 from jaxgmm.shapes import Array, Float
 
 
@@ -64,6 +65,7 @@ class Scorer(NamedTuple):
     """Parameters as linear functions of the features of ``x - origin``."""
 
     coefficients: Float[Array, "K F"]
+    """Of as many of the first features as the route needs."""
     origin: Float[Array, "K D"] | None
     rounded: Float[Array, "K F"]
     """The coefficients in the type of the pass."""
@@ -94,14 +96,23 @@ class Scored(NamedTuple):
 
 
 def make_scorer(
-    structure: Structure, arithmetic: Arithmetic, parameters: Parameters, penalty: Array = 0
+    structure: Structure,
+    arithmetic: Arithmetic,
+    parameters: Parameters,
+    penalty: Array = 0,
+    route: Route = Route.FEATURES,
 ) -> Scorer:
     """`penalty` lowers each component's Gaussian logs alike for all rows, at no cost to a row."""
     means, origin, peaks = parameters.means, None, log_peaks(structure, parameters)
     if arithmetic.centred or is_fused(structure, *means.shape):  # where it costs little more
         origin = means.astype(arithmetic.available_dtype)
         means = means - origin.astype(means.dtype)
-    coefficients = -0.5 * features_of(structure).coefficients(means, parameters.whitener)
+    if route is Route.FEATURES:
+        coefficients = -0.5 * features_of(structure).coefficients(means, parameters.whitener)
+    elif route is Route.LINEAR:
+        coefficients = -0.5 * shared_form.coefficients(parameters)
+    else:
+        coefficients = jnp.zeros_like(means[:, :1])
     is_constant = np.arange(coefficients.shape[1])[None] == 0
     coefficients += jnp.where(is_constant, (peaks - penalty)[:, None], 0)
     rounded = coefficients.astype(arithmetic.available_dtype)
@@ -116,9 +127,8 @@ def score(
     odds_dtype: np.dtype | None = None,
     penalty: Float[Array, "K _"] | None = None,
     widest: Array = 0.0,
-    skips: bool = False,
+    route: Route = Route.FEATURES,
 ) -> Scored:
-    """With `skips`, a negligible membership's score may be only an upper bound."""
     block = block._replace(rows=block.rows.astype(scorer.rounded.dtype))
     peaks = scorer.peaks[:, None]
     missing: Conditional | None = None
@@ -127,8 +137,10 @@ def score(
         logs = linear if penalty is None else linear - penalty
         return Gaussians(logs, peaks, block.observed, widest)
 
-    if skips:
+    if route is Route.SKIPPING:
         linear = _skipping(scorer, block, gaussians_of)
+    elif route is Route.LINEAR:
+        linear = matmul(scorer.rounded, block.rows)
     elif "errors" in block.extras:
         linear, missing = errors.marginalise(structure, scorer.parameters, scorer.origin, block)
     elif block.pattern is None and scorer.whitener is not None:
@@ -148,7 +160,7 @@ def _skipping(
     scorer: Scorer, block: Block, gaussians_of: Callable[[Array], Gaussians]
 ) -> Float[Array, "K B"]:
     def linear(distances: Float[Array, "K B"]) -> Float[Array, "K B"]:
-        return scorer.rounded[:, :1] - distances / 2
+        return scorer.rounded - distances / 2
 
     def actual(distances: Float[Array, "K B"]) -> Float[Array, "K B"]:
         return _log_joint(scorer, gaussians_of(linear(distances)), block)[: len(distances)]

@@ -17,8 +17,6 @@ from jax.custom_batching import sequential_vmap
 from jaxgmm.data.blocks import Block
 from jaxgmm.model.parameters import Parameters
 from jaxgmm.model.structures import Structure
-from jaxgmm.model.target import Target
-from jaxgmm.numerics import hardware
 from jaxgmm.numerics.arrays import ceil_div, stored
 from jaxgmm.numerics.batching import any_in_batch
 from jaxgmm.numerics.hardware import Hardware
@@ -39,16 +37,9 @@ LogJoint = Callable[[Float[Array, "K B"]], Float[Array, "K B"]]
 
 
 def pays(room: Hardware, structure: Structure, n_components: int, shape: tuple[int, ...]) -> bool:
-    """For complete rows without errors, in blocks of this shape."""
+    """For complete rows, in blocks of this shape."""
     has_own = structure.is_dense and not structure.is_tied and n_components > 1
     return has_own and shape[0] >= room.skipping_rows and shape[1] >= room.skipping_columns
-
-
-def suits(target: Target) -> bool:
-    model, blocks = target.model, target.data.blocks
-    shape = blocks.rows.shape[-1], model.n_columns
-    is_plain = blocks.pattern is None and model.components.errors is None
-    return is_plain and pays(hardware.traced(), model.structure, model.n_components, shape)
 
 
 def representable(parameters: Parameters, dtype: np.dtype) -> Parameters:

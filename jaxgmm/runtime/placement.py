@@ -67,7 +67,9 @@ class Placement:
             size *= 4
         return replace(self, group_size=size)
 
-    def load(self, columns: Columns, table: Table, is_dense: bool) -> Data:
+    def load(
+        self, columns: Columns, table: Table, is_dense: bool, wants_moments: bool = False
+    ) -> Data:
         """Lay the rows out, and move them to the devices."""
         if self.axis == ROWS:
             return self._load_spread(
@@ -75,7 +77,11 @@ class Placement:
             )
         is_raw = table.values.dtype == np.float32 and table.values.size > _FEW_CELLS
         data = make_data(
-            table, columns, Layout(self.block_size, is_dense, self.length, is_raw=is_raw)
+            table,
+            columns,
+            Layout(
+                self.block_size, is_dense, self.length, is_raw=is_raw, wants_moments=wants_moments
+            ),
         )
         return self.put(data.with_sections() if self.hardware.is_accelerator else data)
 
@@ -166,7 +172,7 @@ def choose_placement(
     n_chains: int,
     devices: tuple[jax.Device, ...] | None = None,
     most_chains: int = 0,
-    has_missing: bool = False,
+    is_complete: bool = True,
 ) -> Placement:
     """Spread rows if chains are few and rows many, or if each host has its own; else chains.
 
@@ -177,9 +183,7 @@ def choose_placement(
     devices = devices or (choose_device(cost / n_workers, step_latency(traits, shape[0])),)
     count, kind = len(devices), hardware.of_device(next(filter(is_local, devices)))
     sizes = kind.for_one_of(max(model.error_entries, 1)), model.structure, model.n_components
-    tile = partial(
-        choose_tile, *sizes, may_skip=not has_missing and model.components.errors is None
-    )
+    tile = partial(choose_tile, *sizes, is_complete=is_complete)
     padded = length_class(shape[0], n_chains), shape[1]
     if count == 1 and kind.is_accelerator:
         group = tile(padded, max(n_chains, most_chains))

@@ -39,14 +39,11 @@ def choose_tile(
     shape: tuple[int, ...],
     n_chains: int,
     n_workers: int = 1,
-    may_skip: bool = False,
+    is_complete: bool = False,
 ) -> Tile:
-    """Split chains into equal groups, as many for each worker, and rows into equal blocks.
-
-    A pass `may_skip` memberships if the rows are complete, and have no errors.
-    """
+    """Split chains into equal groups, as many for each worker, and rows into equal blocks."""
     n_rows, n_columns = max(shape[0], 1), shape[1]
-    if may_skip and skipping.pays(hardware, structure, n_components, shape):
+    if is_complete and skipping.pays(hardware, structure, n_components, shape):
         return Tile(1, _block_size(n_rows, hardware.block_rows))  # chains then share no work
     largest = largest_group(hardware, structure, n_components, shape)
     group_size = ceil_div(n_chains, n_workers * ceil_div(n_chains, n_workers * largest))

@@ -56,12 +56,13 @@ class Stage:
             self.width,
             self.devices,
             self.most_runs,
-            self.rows.has_missing,
+            self.rows.is_complete,
         )
-        is_dense = self.model.structure.is_dense and self.rows.has_missing
-        layout = placement.devices, placement.axis, placement.block_size, placement.length, is_dense
+        structure = self.model.structure
+        needs = structure.is_dense and self.rows.has_missing, structure.has_one_form
+        layout = placement.devices, placement.axis, placement.block_size, placement.length, needs
         if layout not in self.layouts:
-            self.layouts[layout] = placement.load(self.columns, self.rows, is_dense)
+            self.layouts[layout] = placement.load(self.columns, self.rows, *needs)
         model, moves = placement.put((self.model, self.moves))
         target = Target(model, self.layouts[layout], moves)
         return Driver(self.algorithm, target, placement, self.arithmetics)
@@ -83,7 +84,11 @@ class Stage:
 
     def padded(self, block_size: int) -> Target:
         if block_size not in self.layouts:
-            layout = Layout(block_size, self.model.structure.is_dense, is_part=True)
+            is_dense, has_one_form = (
+                self.model.structure.is_dense,
+                self.model.structure.has_one_form,
+            )
+            layout = Layout(block_size, is_dense, is_part=True, wants_moments=has_one_form)
             self.layouts[block_size] = make_data(self.rows, self.columns, layout)
         return Target(self.model, self.layouts[block_size], self.moves)
 
@@ -178,7 +183,7 @@ class _Stacker:
         ]
         shape = longest, first.rows.values.shape[1]
         placement = choose_placement(
-            first.algorithm.traits, first.model, shape, width, has_missing=first.rows.has_missing
+            first.algorithm.traits, first.model, shape, width, is_complete=first.rows.is_complete
         )
         placement = _for_own_rows(placement, first.model, targets[0].data)
         owners = np.repeat(np.arange(len(stages)), counts)

@@ -258,8 +258,6 @@ def squared_distances(
     means, whitener = parameters.means, parameters.whitener
 
     def of_part(part: slice) -> Float[NDArray, "m K"]:
-        offsets = points[part].T - means[..., None]
-        images = whitener @ offsets if structure.is_dense else whitener[..., None] * offsets
-        return (images**2).sum(1).T
+        return (structure.whiten_each(whitener, points[part].T - means[..., None]) ** 2).sum(1).T
 
     return np.concatenate([of_part(part) for part in pieces((len(points), means.size), 2**20)])
