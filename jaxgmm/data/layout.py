@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     is_raw: bool = False
     """See `Block.length`."""
     wants_moments: bool = False
+    """See `Data.moments`. Only complete rows on the host get them."""
 
 
 def make_data(table: Table, columns: Columns, layout: Layout) -> Data:

@@ -76,13 +76,10 @@ class Placement:
                 columns, table, Layout(self.block_size, is_dense, is_part=True)
             )
         is_raw = table.values.dtype == np.float32 and table.values.size > _FEW_CELLS
-        data = make_data(
-            table,
-            columns,
-            Layout(
-                self.block_size, is_dense, self.length, is_raw=is_raw, wants_moments=wants_moments
-            ),
+        layout = Layout(
+            self.block_size, is_dense, self.length, is_raw=is_raw, wants_moments=wants_moments
         )
+        data = make_data(table, columns, layout)
         return self.put(data.with_sections() if self.hardware.is_accelerator else data)
 
     def put(self, tree: PyTree, *spec: str) -> PyTree:

@@ -84,11 +84,10 @@ class Stage:
 
     def padded(self, block_size: int) -> Target:
         if block_size not in self.layouts:
-            is_dense, has_one_form = (
-                self.model.structure.is_dense,
-                self.model.structure.has_one_form,
+            form = self.model.structure
+            layout = Layout(
+                block_size, form.is_dense, is_part=True, wants_moments=form.has_one_form
             )
-            layout = Layout(block_size, is_dense, is_part=True, wants_moments=has_one_form)
             self.layouts[block_size] = make_data(self.rows, self.columns, layout)
         return Target(self.model, self.layouts[block_size], self.moves)
 
